@@ -1,0 +1,89 @@
+"""State spaces. A space describes one site: a pixel, a token, a small vector."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import sympy as sp
+
+from dmmc.errors import Error
+from dmmc.language.symbols import Coordinate
+
+MAX_DIMENSION = 16
+MAX_STATES = 2**24
+
+
+def _integer(value: Any, name: str, lowest: int, highest: int) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not lowest <= number <= highest:
+        raise Error(f"{name} must be an integer from {lowest} to the limit of {highest}, not {value!r}.")
+    return number
+
+
+class Space:
+    """`x` is the state, `y` a jump's target and `x0` the start: symbols, or columns of `d` symbols.
+
+    `xs`, `ys` and `x0s` hold the same symbols as tuples, with one entry on a scalar space.
+    """
+
+    def __init__(self, d: int | None, **assumptions: bool) -> None:
+        self.d = d
+
+        def coordinates(stem: str) -> tuple[Coordinate, ...]:
+            names = [stem] if d is None else [f"{stem}_{i + 1}" for i in range(d)]
+            return tuple(Coordinate(name, **assumptions) for name in names)
+
+        self.xs, self.ys, self.x0s = map(coordinates, ("x", "y", "x0"))
+        self.x, self.y, self.x0 = (
+            symbols[0] if d is None else sp.ImmutableMatrix(symbols)
+            for symbols in (self.xs, self.ys, self.x0s)
+        )
+
+
+class Continuous(Space):
+    """A box in `d` dimensions; every coordinate lies strictly between `lower` and `upper`."""
+
+    lower: sp.Expr = -sp.oo
+    upper: sp.Expr = sp.oo
+
+    def __init__(self, d: int | None = None) -> None:
+        if d is not None:
+            d = _integer(d, "The site dimension d", 1, MAX_DIMENSION)
+        super().__init__(d, **{"positive" if self.lower == 0 else "real": True})
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.d or ''})"
+
+
+class Real(Continuous):
+    """A real number or, with `d`, a vector of them."""
+
+
+class Positive(Continuous):
+    """A positive number or, with `d`, a point of the positive orthant."""
+
+    lower = sp.S.Zero
+
+
+class Finite(Space):
+    """One of the states 0 … n−1. `reserved` lists those that are never data, such as a mask."""
+
+    def __init__(self, n: int, reserved: Iterable[int] | None = None) -> None:
+        super().__init__(None, integer=True, nonnegative=True)
+        self.n = _integer(n, "The number of states n", 2, MAX_STATES)
+        self.reserved: tuple[int, ...] | None = None
+        if reserved is not None:
+            if isinstance(reserved, str) or not isinstance(reserved, Iterable):
+                raise Error(f"reserved must be a list of states, such as [{self.n - 1}], not {reserved!r}.")
+            self.reserved = tuple(sorted({_integer(s, "A reserved state", 0, self.n - 1) for s in reserved}))
+            if len(self.reserved) == self.n:
+                raise Error("reserved lists every state; leave at least one for the data.")
+
+    def __repr__(self) -> str:
+        reserved = "" if self.reserved is None else f", reserved={list(self.reserved)}"
+        return f"Finite({self.n}{reserved})"

@@ -1,0 +1,1 @@
+"""Transition laws, found from the structure of a declaration. One rule per file."""
