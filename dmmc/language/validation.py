@@ -191,7 +191,7 @@ def _check_jump_density(terms: Terms, space: Continuous, points: Points) -> bool
     if jump.has(sp.KroneckerDelta):
         raise Error("jump uses KroneckerDelta on a continuous space. Use sympy.DiracDelta.")
     atoms = jump.atoms(sp.DiracDelta)
-    density = jump.xreplace(dict.fromkeys(atoms, 0))
+    density = jump.xreplace(dict.fromkeys(atoms, sp.S.Zero))
     # Near the state as well as far from it, so that a kernel of small support is seen.
     nearby = points | {
         y: points[x] * (1 + 1e-3 * points[y] * np.resize([1, -1], _PROBES))
@@ -217,7 +217,7 @@ def _check_fixed_jump(term: sp.Expr, space: Continuous, points: Points) -> None:
             slope = atom.args[0].diff(y)
             if slope != 0 and not slope.has(*space.ys) and len(atom.free_symbols & set(space.ys)) == 1:
                 landed[y] = evaluate(-atom.args[0].subs(y, 0) / slope, points)
-    rates = np.nan_to_num(evaluate(term.xreplace(dict.fromkeys(atoms, 1)), landed))
+    rates = np.nan_to_num(evaluate(term.xreplace(dict.fromkeys(atoms, sp.S.One)), landed))
     _check_rates(rates, np.zeros(_PROBES, bool), term, landed)
     for y in space.ys:
         outside = (rates > 0) & (landed[y] <= float(space.lower))
