@@ -39,3 +39,24 @@ class Law:
     def __repr__(self) -> str:
         lines = [self.rule, *(s.text for s in self.statements())]
         return "\n".join(lines + [f"{formula.text} = {formula.value}" for formula in self.formulas()])
+
+
+class Reference(Law):
+    """The law q₀ from which sampling starts."""
+
+    def __init__(self, rule: str, *statements: Statement) -> None:
+        self.rule, self._statements = rule, list(statements)
+
+    def statements(self) -> list[Statement]:
+        return self._statements
+
+
+class Transition(Law):
+    """The law of x_t given x₀. A rule is a subclass that takes a `Generator`, or raises `NoMatch`."""
+
+    def reference(self) -> Reference:
+        return Reference("None can be derived without a transition law.")
+
+
+class NoMatch(Exception):
+    """A rule does not apply. The message completes the sentence "No transition law is known: …"."""

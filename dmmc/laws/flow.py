@@ -1,0 +1,80 @@
+"""The moment equations of a linear process, which Gaussian laws and target-only chains share.
+
+Φ′ = AΦ,  Φ₀ = I        m′ = Am + c,  m₀ = 0        Σ′ = AΣ + ΣAᵀ + D,  Σ₀ = 0
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import sympy as sp
+
+from dmmc.calculus.integrals import shortest, time_integral
+from dmmc.language.symbols import t, written_out
+
+
+class Moments(NamedTuple):
+    signal: sp.ImmutableMatrix
+    shift: sp.ImmutableMatrix
+    covariance: sp.ImmutableMatrix
+
+
+@dataclass(frozen=True)
+class LinearFlow:
+    """`slope` is A, `forcing` is c and `noise` is D: matrices of expressions in time alone."""
+
+    slope: sp.ImmutableMatrix
+    forcing: sp.ImmutableMatrix
+    noise: sp.ImmutableMatrix
+    end_time: float
+
+    @property
+    def size(self) -> int:
+        return int(self.slope.rows)
+
+    @property
+    def is_coupled(self) -> bool:
+        return any(self.slope[i, j] != 0 for i in range(self.size) for j in range(self.size) if i != j)
+
+    def written_out(self) -> LinearFlow:
+        return LinearFlow(*map(written_out, (self.slope, self.forcing, self.noise)), self.end_time)
+
+    def closed_form(self) -> Moments | None:
+        """The solution for a diagonal A, with integrals left where they have no closed form."""
+        if self.is_coupled:
+            return None
+        rates = [self.slope[i, i] for i in range(self.size)]
+        signals = [_exponential(rate, self.end_time) for rate in rates]
+
+        def covariance(i: int, j: int) -> sp.Expr:
+            return _response(rates[i] + rates[j], signals[i] * signals[j], self.noise[i, j], self.end_time)
+
+        return Moments(
+            sp.ImmutableMatrix(sp.diag(*signals)),
+            sp.ImmutableMatrix(
+                [_response(*parts, self.end_time) for parts in zip(rates, signals, self.forcing, strict=True)]
+            ),
+            sp.ImmutableMatrix(self.size, self.size, covariance),
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _exponential(rate: sp.Expr, end_time: float) -> sp.Expr:
+    return sp.exp(time_integral(rate, end_time))
+
+
+@functools.lru_cache(maxsize=1024)
+def _response(rate: sp.Expr, decay: sp.Expr, source: sp.Expr, end_time: float) -> sp.Expr:
+    """The y with y′ = rate·y + source and y(0) = 0, given decay = exp ∫ rate."""
+    if source == 0 or rate == 0:
+        return time_integral(source, end_time)
+    level = shortest(-source / rate)
+    if not level.has(t):
+        return level * (1 - decay)
+    integral = time_integral(shortest(source / decay), end_time)
+    if integral.has(sp.Integral):
+        return decay * integral
+    # Multiplying through cancels the growing exponentials, which would overflow.
+    return shortest(sp.Add(*(sp.powsimp(decay * term) for term in sp.Add.make_args(integral))))

@@ -1,0 +1,31 @@
+"""Finds the laws of a generator by trying each rule in turn."""
+
+from __future__ import annotations
+
+from dmmc.language.generator import Generator
+from dmmc.laws.base import NoMatch, Reference, Transition
+from dmmc.laws.gaussian import GaussianLaw
+from dmmc.laws.target_rate import TargetRateLaw
+
+RULES = (GaussianLaw, TargetRateLaw)
+
+
+class UnknownLaw(Transition):
+    def __init__(self, reasons: list[str]) -> None:
+        self.rule = f"No transition law is known: {'; '.join(reasons)}."
+
+
+def transition_law(generator: Generator) -> Transition:
+    reasons = []
+    for rule in RULES:
+        try:
+            return rule(generator)
+        except NoMatch as mismatch:
+            reasons.append(str(mismatch))
+    return UnknownLaw([reason for reason in reasons if reason])
+
+
+def reference_law(generator: Generator, transition: Transition) -> Reference:
+    if generator.reference is not None:
+        return Reference(f"Given in the declaration: {generator.reference}.")
+    return transition.reference()

@@ -1,0 +1,68 @@
+"""Writes a rate ρ(t, y) as a short sum Σ_k f_k(t) w_k(y), so that its law costs O(n) per site."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import sympy as sp
+
+from dmmc.calculus.integrals import with_stand_ins
+from dmmc.language.numeric import evaluate
+from dmmc.language.symbols import Table, t
+from dmmc.language.validation import probe_times
+from dmmc.laws.base import NoMatch
+
+MAX_TERMS = 16
+_MAX_SAMPLES = 2**25
+
+
+class Term(NamedTuple):
+    rate: sp.Expr
+    profile: sp.Expr
+
+
+def separate(rate: sp.Expr, y: sp.Symbol, states: np.ndarray, n: int, end_time: float) -> list[Term]:
+    """Terms whose sum is `rate` at each of `states`."""
+    for form in (rate, sp.expand_mul(sp.expand_power_exp(rate))):
+        rates: defaultdict[sp.Expr, sp.Expr] = defaultdict(lambda: sp.S.Zero)
+        for term in sp.Add.make_args(form):
+            factor, profile = term.as_independent(y, as_Add=False)
+            rates[profile if term.has(y) else sp.S.One] += factor
+        profiles: defaultdict[sp.Expr, sp.Expr] = defaultdict(lambda: sp.S.Zero)
+        for profile, factor in rates.items():
+            constant, schedule = factor.as_independent(t, as_Add=False) if len(rates) > 1 else (1, factor)
+            profiles[schedule] += constant * profile
+        if len(profiles) <= MAX_TERMS and not any(profile.has(t) for profile in profiles.values()):
+            return [
+                Term(schedule, profile) if profile.has(y) else Term(schedule * profile, sp.S.One)
+                for schedule, profile in profiles.items()
+                if schedule * profile != 0
+            ]
+    return _interpolate(rate, y, states, n, end_time)
+
+
+def _interpolate(rate: sp.Expr, y: sp.Symbol, states: np.ndarray, n: int, end_time: float) -> list[Term]:
+    """Takes as f_k the rates of a few states, chosen greedily, that span the rates of all the others."""
+    times = probe_times(end_time, int(np.clip(_MAX_SAMPLES // len(states), 2 * MAX_TERMS, 512)))
+    samples = evaluate(with_stand_ins(rate), {t: times[:, None], y: states})
+    samples = samples / np.maximum(samples.max(axis=1, keepdims=True), 1e-300)
+    scales = np.maximum(np.linalg.norm(samples, axis=0), 1e-300)
+    residual, chosen = samples / scales, []
+    while (errors := np.linalg.norm(residual, axis=0)).max() > 1e-10:
+        if len(chosen) == MAX_TERMS:
+            raise NoMatch(
+                f"the rate is not a sum of at most {MAX_TERMS} schedules, each with its own targets"
+            )
+        chosen.append(int(errors.argmax()))
+        direction = residual[:, chosen[-1]] / errors.max()
+        residual -= np.outer(direction, direction @ residual)
+    basis, triangle = np.linalg.qr(samples[:, chosen] / scales[chosen])
+    shares = np.linalg.solve(triangle, basis.T @ (samples / scales))
+    weights = np.zeros((len(chosen), n))
+    weights[:, states] = np.where(np.abs(shares) > 1e-13, shares, 0) * scales / scales[chosen, None]
+    return [
+        Term(rate.subs(y, int(states[index])), Table(f"w_{k + 1}", weights[k])[y])
+        for k, index in enumerate(chosen)
+    ]
