@@ -1,0 +1,1 @@
+"""One printer per back end. They import the IR alone."""

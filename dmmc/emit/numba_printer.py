@@ -1,0 +1,237 @@
+"""Prints a kernel as one Numba function, written so that LLVM vectorises its inner loops.
+
+Every thread runs the same function, which claims chunks of rows from a shared job until none are left.
+"""
+
+from __future__ import annotations
+
+from dmmc.emit.printer import ATOM, Printer, offset
+from dmmc.ir.kernel import Output
+from dmmc.ir.nodes import Level, Node
+from dmmc.ir.ops import Kind
+from dmmc.ir.schedule import Loop, column_nodes, worth_keeping
+
+# A job is an array of 64-bit words: these, then one per buffer that is read, then one per output.
+JOB_FIELDS = ("next_chunk", "faults", "rows", "sites", "chunk")
+MAX_CHUNK = 1024
+# Sums run in working precision within a block of columns, and in float64 across blocks.
+_BLOCK = 1024
+_TYPES = {"float32": "f32", "float64": "f64", "int32": "i32", "int64": "i64"}
+_HALVES = ("float16", "bfloat16")
+
+
+class NumbaPrinter(Printer):
+    backend = "numba"
+    header = (
+        "import math\n\n"
+        "from numba import float32 as f32, float64 as f64, int32 as i32, int64 as i64\n\n"
+        "from dmmc.runtime.support import for_numba as lib\n"
+    )
+
+    def literal(self, number: str, dtype: str, bare: bool) -> str:
+        number = {'float("inf")': "math.inf", 'float("-inf")': "-math.inf", 'float("nan")': "math.nan"}.get(
+            number, number
+        )
+        return self.cast(number, dtype) if dtype in ("float32", "int32") else number
+
+    def cast(self, text: str, dtype: str) -> str:
+        return f"{text} != 0" if dtype == "bool" else f"{_TYPES[dtype]}({text})"
+
+    def leaf(self, node: Node) -> str:
+        if node.op in ("normal", "uniform"):
+            return self.cast(f"{node.op}_{node.data}[row - start]", self.dtype_of(node))
+        if node.op != "load":
+            return "i32(column)" if node.op == "column" else "row"
+        buffer, index = (
+            node.data,
+            "column" if node.args[0].op == "column" else self.value(node.args[0], "int64", 4),
+        )
+        text = self.pointers[buffer]
+        if buffer.level > Level.CONSTANT:
+            by_sample = buffer.level == Level.SAMPLE and not self.variant.per_row
+            text += f"[{offset('sample' if by_sample else 'row', buffer.width, index)}]"
+        elif buffer.data is not None:
+            text += f"[{index}]"
+        else:
+            return text
+        storage = self.variant.storage(buffer)
+        if storage in _HALVES:
+            text, storage = f"lib.from_{storage}({text})", "float32"
+        return (
+            text if storage == self.dtype_of(node) != "bool" else f"({self.cast(text, self.dtype_of(node))})"
+        )
+
+    def print_kernel(self) -> None:
+        plan = self.plan
+        with self.block(f"def {self.kernel.name}(job):"):
+            self.line(f'"""{self.kernel.summary}"""')
+            self._unpack_job()
+            self.define(plan.constant)
+            randoms = [node for node in plan.row + plan.setup if node.op in ("normal", "uniform")]
+            for node in randoms:
+                dtype = _TYPES[self.dtype_of(node) if node.op == "normal" else "float64"]
+                self.line(f"{node.op}_{node.data} = lib.on_stack({MAX_CHUNK}, {dtype})")
+            scratch = self._allocate_scratch()
+            self.line("valid = True")
+            self.line("start = chunk * lib.claim(job)")
+            with self.block("while start < rows:"):
+                self.line("stop = min(start + chunk, rows)")
+                for node in randoms:
+                    name = f"{node.op}_{node.data}"
+                    self.line(
+                        f"lib.fill_{node.op}({name}, {self.value(node.args[0])}, {node.data}, start, stop)"
+                    )
+                self._print_chunk()
+                self.line("start = chunk * lib.claim(job)")
+            for name in scratch:
+                self.line(f"lib.release({name})")
+            with self.block("if not valid:"):
+                self.line(f"job[{JOB_FIELDS.index('faults')}] = 1")
+
+    def _unpack_job(self) -> None:
+        self.line("rows, sites, chunk = job[2], job[3], job[4]")
+        for slot, (buffer, name) in enumerate(self.pointers.items(), start=len(JOB_FIELDS)):
+            storage = self.variant.storage(buffer)
+            is_output = any(output.buffer == buffer for output in self.plan.outputs)
+            if buffer.level == Level.CONSTANT and buffer.data is None and not is_output:
+                word = f"job[{slot}]"
+                self.line(f"{name} = {f'lib.from_bits({word})' if buffer.kind == Kind.FLOAT else word}")
+            else:
+                element = _TYPES.get(storage) or f"lib.{'uint16' if storage in _HALVES else storage}"
+                self.line(f"{name} = lib.pointer(job[{slot}], {element})")
+
+    def _allocate_scratch(self) -> list[str]:
+        columns, work = self.kernel.columns, _TYPES[self.variant.work]
+        self._kept = {node: self.fresh("kept") for node in worth_keeping(self.plan.loops)}
+        self._filled: frozenset[Node] = frozenset()
+        arrays = dict.fromkeys(self._kept.values(), (columns, work))
+        if any(node.op == "pick" for loop in self.plan.loops for node in loop.reductions):
+            arrays |= {"block_sums": (-(-columns // _BLOCK), "f64"), "block_weights": (_BLOCK, "f64")}
+        for name, (size, dtype) in arrays.items():
+            self.line(f"{name} = lib.on_heap({size}, {dtype})")
+        return list(arrays)
+
+    def _print_chunk(self) -> None:
+        plan = self.plan
+        totals = [output.buffer for output in plan.outputs if output.buffer.level == Level.CONSTANT]
+        for buffer in totals:
+            self.line(
+                f"{buffer.name}_so_far = {self.literal('0.0', self.dtype(Kind.FLOAT, Level.ROW), False)}"
+            )
+        if self.variant.per_row or not plan.sample:
+            with self.block("for row in range(start, stop):"):
+                self.define(plan.sample)
+                self._print_row()
+        else:
+            with self.block("for sample in range(start // sites, (stop - 1) // sites + 1):"):
+                self.define(plan.sample)
+                with self.block(
+                    "for row in range(max(start, sample * sites), min(stop, (sample + 1) * sites)):"
+                ):
+                    self._print_row()
+        for buffer in totals:
+            self.line(f"{self.pointers[buffer]}[start // chunk] = {buffer.name}_so_far")
+
+    def _print_row(self) -> None:
+        plan = self.plan
+        self.define(plan.row)
+        self._require(plan.valid)
+        if not plan.loops:
+            for output in plan.outputs:
+                self._store(output, output.values)
+            return
+        with self.block(f"if {self.value(self.kernel.active)}:"):
+            self.define(plan.setup)
+            for loop in plan.loops:
+                self._print_loop(loop)
+                self.define(loop.after)
+            self._require(plan.valid_after)
+            for output in plan.row_outputs():
+                self._store(output, output.values)
+        with self.block("else:"):
+            for output in plan.outputs:
+                if output in plan.row_outputs():
+                    self._store(output, output.idle_values)
+                else:
+                    with self.block(f"for column in range({self.kernel.columns}):"):
+                        self._store(output, output.idle_values, "column")
+
+    def _require(self, condition: Node) -> None:
+        if not condition.equals(True):
+            self.line(f"valid &= {self.value(condition)}")
+
+    def _store(self, output: Output, values: tuple[Node, ...], column: str = "") -> None:
+        buffer, storage = output.buffer, self.variant.storage(output.buffer)
+        for entry, node in enumerate(values):
+            if buffer.level == Level.CONSTANT:
+                term = self.value(node, self.dtype(Kind.FLOAT, Level.ROW))
+                self.line(f"{buffer.name}_so_far = lib.accumulate({buffer.name}_so_far, {term})")
+                continue
+            text = (
+                f"lib.to_{storage}({self.value(node, 'float32')})" if storage in _HALVES else self.value(node)
+            )
+            self.line(
+                f"{self.pointers[buffer]}[{offset('row', buffer.width, column or str(entry))}] = {text}"
+            )
+
+    def _print_columns(self, roots: list[Node], keep: bool) -> None:
+        nodes = column_nodes(roots, self._filled)
+        for node in dict.fromkeys(roots + [arg for node in nodes for arg in node.args]):
+            if node in self._filled:
+                self.texts[node] = f"{self._kept[node]}[column]", ATOM
+        self.define(nodes)
+        for node in nodes if keep else ():
+            if node in self._kept:
+                self.line(f"{self._kept[node]}[column] = {self.value(node)}")
+                self._filled |= {node}
+
+    def _print_loop(self, loop: Loop) -> None:
+        columns, work = self.kernel.columns, self.variant.work
+        names = {node: self.fresh(f"row_{node.op}") for node in loop.reductions}
+        sums = [node for node in names if node.op != "peak"]
+        for node, name in names.items():
+            if node.op != "pick":
+                start = "0.0" if node.op == "sum" else f"lib.order_key({_TYPES[work]}(-math.inf))"
+                self.line(f"{name} = {start}")
+        span = f"range(block * {_BLOCK}, min({columns}, (block + 1) * {_BLOCK}))"
+        with self.block(f"for block in range({-(-columns // _BLOCK)}):"):
+            for node in sums:
+                self.line(f"{names[node]}_part = {_TYPES[work]}(0.0)")
+            with self.block(f"for column in {span}:"):
+                self._print_columns(loop.roots(), keep=True)
+                for node, name in names.items():
+                    term = self.value(node.args[0], work)
+                    if node.op == "peak":
+                        self.line(f"{name} = max({name}, lib.order_key({term}))")
+                    else:
+                        self.line(f"{name}_part = lib.accumulate({name}_part, {term})")
+                for store in loop.stores:
+                    self._store(store, store.values, "column")
+            for node in sums:
+                name = names[node]
+                self.line(
+                    f"{name} += {name}_part" if node.op == "sum" else f"block_sums[block] = {name}_part"
+                )
+        for node, name in names.items():
+            if node.op == "pick":
+                self._finish_pick(node, name, span)
+            else:
+                self.assign(
+                    node,
+                    self.cast(name if node in sums else f"lib.from_order_key({name})", self.dtype_of(node)),
+                )
+
+    def _finish_pick(self, node: Node, name: str, span: str) -> None:
+        """Finds the block from the blocks' sums, then the column within it."""
+        columns = self.kernel.columns
+        fraction = self.value(node.args[1], "float64")
+        self.line(f"found, fraction = lib.search(block_sums, {-(-columns // _BLOCK)}, {fraction})")
+        self.line("block = max(found, 0)")
+        with self.block(f"for column in {span}:"):
+            self._print_columns([node.args[0]], keep=False)
+            self.line(f"block_weights[column - block * {_BLOCK}] = {self.value(node.args[0])}")
+        self.line(
+            f"within, _ = lib.search(block_weights, min({_BLOCK}, {columns} - block * {_BLOCK}), fraction)"
+        )
+        self.line(f"{name} = block * {_BLOCK} + within if found >= 0 else -1")
+        self.texts[node] = name, ATOM

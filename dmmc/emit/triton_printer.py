@@ -1,0 +1,236 @@
+"""Prints a kernel as Triton.
+
+What depends on time alone goes into a small kernel of its own, which fills a float64 table of coefficients
+with one column per sample. The main kernel works on a tile of rows; if it has column loops, a row's values
+have shape [ROWS, 1] and a column's [ROWS, COLUMNS].
+"""
+
+from __future__ import annotations
+
+from dmmc.emit.printer import ATOM, Printer, Variant, offset
+from dmmc.ir.kernel import Output
+from dmmc.ir.nodes import Buffer, Level, Node, ordered
+from dmmc.ir.ops import Kind
+from dmmc.ir.schedule import Loop, column_nodes
+
+SAMPLES_PER_PROGRAM = 128
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+class TritonPrinter(Printer):
+    backend = "triton"
+    header = (
+        "import triton\nimport triton.language as tl\n\nfrom dmmc.runtime.support import for_triton as lib\n"
+    )
+
+    def __init__(self, variant: Variant) -> None:
+        super().__init__(variant)
+        plan = self.plan
+        per_row = [node for node in ordered(plan.roots()) if node.level >= Level.ROW]
+        used = plan.roots() + [arg for node in per_row for arg in node.args]
+        # The seed is read where it is used: a float64 table cannot hold it.
+        self._direct = [
+            n
+            for n in dict.fromkeys(used)
+            if n.op == "load" and n.level == Level.CONSTANT == n.data.level and n.args[0].op == "literal"
+        ]
+        self.coefficients = [
+            node
+            for node in dict.fromkeys(used)
+            if node.level < Level.ROW and node.op != "literal" and node not in self._direct
+        ]
+        self.per_sample = any(node.level == Level.SAMPLE for node in self.coefficients)
+        self.time_buffers = self._read_by(ordered(self.coefficients))
+        self.main_buffers = self._read_by(per_row + self._direct) + [output.buffer for output in plan.outputs]
+
+        # Tiles are sized to keep every thread's values in registers.
+        self.tile_columns = min(_power_of_two(self.kernel.columns), 2048) if plan.loops else 0
+        if plan.loops:
+            self.tile_rows = max(1, min(128, 1024 // self.tile_columns))
+            self.warps = 8 if self.tile_columns > 1024 else 4
+        else:
+            load = len(plan.row) * (2 if self.kernel.wide_rows else 1) + 4 * len(self.coefficients)
+            self.tile_rows, self.warps = 1024 if load < 120 else 512 if load < 240 else 128, 4
+
+    def _read_by(self, nodes: list[Node]) -> list[Buffer]:
+        read = {node.data for node in nodes if node.op == "load"}
+        return [buffer for buffer in self.kernel.buffers() if buffer in read]
+
+    def literal(self, number: str, dtype: str, bare: bool) -> str:
+        # Triton would round a plain constant to float32.
+        if dtype == "float64":
+            exact = bare and number.lstrip("-")[0].isdigit() and (float(number) * 256).is_integer()
+            return number if exact and abs(float(number)) < 2**16 else f"lib.wide({number})"
+        return number if bare or dtype == "float32" else f"tl.full([], {number}, {_type(dtype)})"
+
+    def cast(self, text: str, dtype: str) -> str:
+        return f"({text} != 0)" if dtype == "bool" else f"tl.cast({text}, {_type(dtype)})"
+
+    def leaf(self, node: Node) -> str:
+        dtype = self.dtype_of(node)
+        if node.op == "normal":
+            return f"lib.normal({self.value(node.args[0])}, {node.data}, start, ROWS, {_type(dtype)})"
+        if node.op == "uniform":
+            return f"lib.uniform({self.value(node.args[0])}, {node.data}, row).to({_type(dtype)})"
+        if node.op != "load":
+            return node.op
+        buffer, index = node.data, node.args[0]
+        position = self.value(index, precedence=4, bare=True)
+        if buffer.level > Level.CONSTANT:
+            position = offset("sample" if buffer.level == Level.SAMPLE else "row", buffer.width, position)
+        address = self.pointers[buffer] + ("" if position == "0" else f" + {position}")
+        if index.level == Level.COLUMN:
+            mask = (
+                ", mask=in_columns, other=0" if buffer.level == Level.CONSTANT else ", mask=wanted, other=0"
+            )
+        else:
+            # A table's index is in range by construction, on padding too.
+            mask = ", mask=inside, other=0" if buffer.level > Level.CONSTANT else ""
+        text = f"tl.load({address}{mask})"
+        if self._in_time_kernel and buffer.level == Level.CONSTANT and index.op == "literal":
+            text = f"lib.per_row({text}, sample)"
+        return text if self.variant.storage(buffer) == dtype else f"{text}.to({_type(dtype)})"
+
+    def print_kernel(self) -> None:
+        self._in_time_kernel = True
+        if self.coefficients:
+            self._print_time_kernel()
+        self._in_time_kernel = False
+        pointers = [self.pointers[buffer] for buffer in self.main_buffers]
+        sizes = ["ROWS: tl.constexpr", "ALIGNED: tl.constexpr"]
+        parameters = [*pointers, "coefficients_ptr", "faults_ptr", "rows", "sites", "samples", *sizes]
+        self.line("@triton.jit")
+        with self.block(f"def {self.kernel.name}({', '.join(parameters)}):"):
+            self.line(f'"""{self.kernel.summary}"""')
+            self.line("start = tl.program_id(0).to(tl.int64) * ROWS")
+            self.line(f"lane = tl.arange(0, ROWS){'[:, None]' if self.plan.loops else ''}")
+            self.line("row = start + lane")
+            self.line("inside = row < rows")
+            if self.per_sample:
+                self.line("sample = lib.sample_of(start, lane, sites, samples, ALIGNED)")
+            self.define(self._direct)
+            for number, node in enumerate(self.coefficients):
+                place = offset(str(number), 1, "0") if not self.per_sample else f"{number} * samples + sample"
+                text = f"tl.load(coefficients_ptr + {place})"
+                if node.kind == Kind.BOOL:
+                    text = f"lib.per_row({text}, row) != 0"
+                text = self.cast(text, "int64") if node.kind == Kind.INT else text
+                self.assign(node, text, node.data[0] if node.op == "name" else "v")
+            self._print_rows()
+
+    def _print_time_kernel(self) -> None:
+        parameters = [*(self.pointers[buffer] for buffer in self.time_buffers), "coefficients_ptr", "samples"]
+        self.line("@triton.jit")
+        with self.block(f"def {self.kernel.name}_coefficients({', '.join(parameters)}):"):
+            self.line('"""What depends on time alone, in float64, once per sample."""')
+            size = SAMPLES_PER_PROGRAM
+            self.line(f"sample = tl.program_id(0).to(tl.int64) * {size} + tl.arange(0, {size})")
+            self.line("inside = sample < samples")
+            self.define([node for node in ordered(self.coefficients) if node.op != "literal"])
+            for number, node in enumerate(self.coefficients):
+                value = self.value(node, "float64")
+                self.line(f"tl.store(coefficients_ptr + {number} * samples + sample, {value}, mask=inside)")
+        self.lines += ["", ""]
+
+    def _print_rows(self) -> None:
+        plan = self.plan
+        self.define(plan.row)
+        self._require(plan.valid, "inside")
+        if not plan.loops:
+            for output in plan.outputs:
+                self._store_row(output, [self.value(value) for value in output.values])
+            return
+        self.line(f"live = inside & {self.value(self.kernel.active, precedence=3)}")
+        with self.block("if tl.max(live.to(tl.int32)) > 0:"):
+            self.define(plan.setup)
+            for loop in plan.loops:
+                self._print_loop(loop)
+                self.define(loop.after)
+            self._require(plan.valid_after, "live")
+            for output in plan.row_outputs():
+                pairs = zip(output.values, output.idle_values, strict=True)
+                chosen = [
+                    f"tl.where(live, {self.value(a)}, {self.value(b, self.dtype_of(a))})" for a, b in pairs
+                ]
+                self._store_row(output, chosen)
+        with self.block("else:"):
+            for output in plan.outputs:
+                if output in plan.row_outputs():
+                    self._store_row(output, [self.value(value) for value in output.idle_values])
+                else:
+                    with self.block(self._column_loop()):
+                        self._print_column_index("block")
+                        self._store_columns(output, "0.0")
+
+    def _require(self, condition: Node, rows: str) -> None:
+        if not condition.equals(True):
+            self.line(f"lib.report(faults_ptr, {rows} & ~{self.value(condition, precedence=ATOM)})")
+
+    def _store_row(self, output: Output, values: list[str]) -> None:
+        pointer = self.pointers[output.buffer]
+        for entry, text in enumerate(values):
+            if output.buffer.level == Level.CONSTANT:
+                self.line(
+                    f"lib.store({pointer} + tl.program_id(0), tl.sum(tl.where(inside, {text}, 0.0)), True)"
+                )
+            else:
+                self.line(
+                    f"lib.store({pointer} + {offset('row', output.buffer.width, str(entry))}, {text}, inside)"
+                )
+
+    def _store_columns(self, output: Output, text: str) -> None:
+        address = f"{self.pointers[output.buffer]} + row * {self.kernel.columns} + column"
+        self.line(f"lib.store({address}, {text}, inside & in_columns)")
+
+    def _column_loop(self) -> str:
+        return f"for block in range({-(-self.kernel.columns // self.tile_columns)}):"
+
+    def _print_column_index(self, block: str) -> None:
+        self.line(f"column = {block} * {self.tile_columns} + tl.arange(0, {self.tile_columns})[None, :]")
+        self.line(f"in_columns = column < {self.kernel.columns}")
+        self.line("wanted = live & in_columns")
+
+    def _print_loop(self, loop: Loop) -> None:
+        work, blocks = self.variant.work, _power_of_two(-(-self.kernel.columns // self.tile_columns))
+        names = {node: self.fresh(f"row_{node.op}") for node in loop.reductions}
+        neutral = {"sum": "0.0", "pick": "0.0", "peak": 'float("-inf")'}
+        for node, name in names.items():
+            width, dtype = (blocks, "float64") if node.op == "pick" else (self.tile_columns, work)
+            self.line(f"{name} = tl.full([ROWS, {width}], {neutral[node.op]}, {_type(dtype)})")
+        with self.block(self._column_loop()):
+            self._print_column_index("block")
+            self.define(column_nodes(loop.roots()))
+            for node, name in names.items():
+                term = f"tl.where(wanted, {self.value(node.args[0], work)}, {neutral[node.op]})"
+                updates = {
+                    "sum": f"{name} + {term}",
+                    "peak": f"tl.maximum({name}, {term})",
+                    "pick": f"lib.record_sum({name}, block, {term})",
+                }
+                self.line(f"{name} = {updates[node.op]}")
+            for store in loop.stores:
+                self._store_columns(store, f"tl.where(live, {self.value(store.values[0])}, 0.0)")
+        for node, name in names.items():
+            if node.op == "pick":
+                self._finish_pick(node, name)
+            else:
+                reduced = f"tl.{'sum' if node.op == 'sum' else 'max'}({name}, 1, keep_dims=True)"
+                self.assign(node, self.cast(reduced, self.dtype_of(node)))
+
+    def _finish_pick(self, node: Node, sums: str) -> None:
+        """Finds the block from the blocks' sums, then the column within it."""
+        self.line(f"found, fraction = lib.search({sums}, {self.value(node.args[1], 'float64')})")
+        self._print_column_index("tl.maximum(found, 0)")
+        self.texts = self.texts.new_child()
+        self.define(column_nodes([node.args[0]]))
+        weights = f"tl.where(wanted, {self.value(node.args[0])}, 0.0).to(tl.float64)"
+        self.texts = self.texts.parents
+        self.line(f"within, _ = lib.search({weights}, fraction)")
+        self.assign(node, f"tl.where(found < 0, -1, found * {self.tile_columns} + within).to(tl.int64)")
+
+
+def _type(dtype: str) -> str:
+    return "tl.int1" if dtype == "bool" else f"tl.{dtype}"

@@ -1,0 +1,1 @@
+"""The kernel IR: nodes, the op table, gradients and the loop schedule. Standard library only."""
