@@ -1,0 +1,1 @@
+"""The single exit from sympy: expressions and laws become IR nodes here."""

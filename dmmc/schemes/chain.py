@@ -1,0 +1,229 @@
+"""Kernels for finite chains whose rate depends on the target only: p(y | x₀) = α δ(y, x₀) + m(y).
+
+Only a state that can be jumped to has a loss or can be left backward, and rows that hold any other skip their
+logits. Sums over y are split into the row's own states x and x₀, taken in float64, and the generic rest.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from dmmc.ir import functions as fn
+from dmmc.ir.kernel import Check, Kernel, Output
+from dmmc.ir.matrix import Vector
+from dmmc.ir.nodes import (
+    COLUMN,
+    Buffer,
+    Level,
+    Node,
+    column_peak,
+    column_pick,
+    column_sum,
+    lift,
+    named,
+    uniform,
+)
+from dmmc.ir.ops import Kind
+from dmmc.lower.flow import LoweredFlow
+from dmmc.schemes.common import MASK, Clock, loss_outputs, on_modelled_sites, row_output
+from dmmc.schemes.masses import States
+
+_X0, _XT, _ORIGIN = (Buffer(name, Kind.INT, Level.ROW)[0] for name in ("x0", "xt", "origin"))
+_INFORMED = Buffer("informed", Kind.FLOAT, Level.CONSTANT)[0]
+
+
+class Marginal(NamedTuple):
+    alpha: Node
+    m: Vector
+    rate: Vector
+
+
+class ChainScheme:
+    def __init__(self, states: States, flow: LoweredFlow, space: str, predict: str) -> None:
+        self.states, self.flow, self.predict = states, flow, predict
+        self.clock = Clock(flow.end_time, flow.last_time)
+        self.out = Buffer("out", Kind.FLOAT, Level.ROW, states.n)
+        self.now = self._marginal(self.clock.t, "t")
+        # A token out of range is reported, and never used as an index.
+        self.x0, self.xt = (named(v.data.name, fn.where(self._in_range(v), v, 0)) for v in (_X0, _XT))
+        outside = f"{{value}} {{place}}, outside {space}: states are 0 to {states.n - 1}."
+        self.xt_checks = (on_modelled_sites(self._in_range(_XT), "xt", f"xt is {outside}"),)
+        self.x0_checks = (
+            on_modelled_sites(self._in_range(_X0), "x0", f"x0 is {outside}"),
+            on_modelled_sites(
+                states.is_data(self.x0),
+                "x0",
+                "x0 is {value} {place}, a reserved state, which is never data. Leave such sites out with mask=.",
+            ),
+        )
+        # On the rows that do any work, x is a target; where there is one target, x is known.
+        self.x = lift(int(states.targets[0])) if len(states.targets) == 1 else self.xt
+        self.x_is_data = states.is_data(self.x) & (not set(states.targets) <= set(states.reserved))
+        self.working = MASK & (fn.equal(self.xt, self.x) if len(states.targets) == 1 else True)
+
+    def kernels(self) -> list[Kernel]:
+        loss = self._loss()
+        return [
+            self._noising("corrupt", _X0, lift(1.0), self.x0_checks),
+            self._noising("start", _ORIGIN, _INFORMED, ()),
+            loss,
+            replace(loss, name="integrand"),
+            self._step(),
+            self._log_transition(),
+            self._kernel("natural", "Data, checked.", (row_output("origin", (_X0,)),), self.x0_checks, MASK),
+        ]
+
+    def _kernel(
+        self, name: str, summary: str, outputs: tuple[Output, ...], checks: tuple[Check, ...], active: Node
+    ) -> Kernel:
+        return Kernel(name, summary, outputs, checks, named("active", active), self.states.n, wide_rows=True)
+
+    def _in_range(self, state: Node) -> Node:
+        return (state >= 0) & (state < self.states.n)
+
+    def _marginal(self, time: Node, name: str) -> Marginal:
+        instant = self.flow.at(time)
+        alpha = named(f"alpha_{name}", instant.signal[0, 0], f"p_{name}(y | x0) = alpha [y = x0] + m(y)")
+        return Marginal(alpha, tuple(named(f"m_{name}", m) for m in instant.shift), instant.forcing)
+
+    def _noising(self, name: str, origin: Node, keep: Node, checks: tuple[Check, ...]) -> Kernel:
+        law = self._marginal(self.clock.exact, "t")
+        drawn = named("drawn", self.states.draw(law.m, keep * law.alpha, uniform(0)), "-1 keeps the start")
+        outputs = (row_output("xt", (fn.where(drawn < 0, origin, drawn),), (_X0,)),)
+        return self._kernel(
+            name, "Draws x_t from its transition law.", outputs, (*self.clock.from_zero, *checks), MASK
+        )
+
+    def _log_transition(self) -> Kernel:
+        law = self._marginal(self.clock.exact, "t")
+        value = fn.log(
+            self.states.mass(law.m, self.xt) + fn.where(fn.equal(self.xt, self.x0), law.alpha, 0.0)
+        )
+        checks = (*self.clock.from_zero, *self.x0_checks, *self.xt_checks)
+        return self._kernel(
+            "log_transition", "log p(x_t | x_0) per site.", (row_output("values", (value,)),), checks, MASK
+        )
+
+    def _softmax_terms(self, allowed: Node, least_peak: float = -math.inf) -> tuple[Node, Node]:
+        """exp(output − peak) per column, zero where not `allowed` whatever the output is there, and the peak."""
+        logit = fn.where(allowed, self.out[COLUMN], -math.inf)
+        peak = column_peak(logit)
+        peak = named("peak", peak if math.isinf(least_peak) else fn.maximum(peak, least_peak))
+        return fn.exp(logit - peak), peak
+
+    def _loss(self) -> Kernel:
+        """ρ(x) Σ_{y≠x} (ŝ − r + r log(r/ŝ)), with r(y) = p(y | x₀)/p(x | x₀)."""
+        rate = named("rate", self.states.mass(self.now.rate, self.x), "of jumps into x")
+        m_x = named("m_x", self.states.mass(self.now.m, self.x))
+        same = self.x_is_data & fn.equal(self.x, self.x0)
+        p_x = named("p_x", m_x + fn.where(same, self.now.alpha, 0.0), "p(x | x0)")
+        divergence = (self._data_divergence if self.predict == "data" else self._ratio_divergence)(
+            m_x, p_x, same
+        )
+        outputs = loss_outputs(
+            named("integrand", rate * divergence, "the incoming form"), self.out, by_column=True
+        )
+        checks = (*self.clock.after_zero, *self.x0_checks, *self.xt_checks)
+        active = self.working & (rate > 0) & (m_x > 0)
+        return self._kernel("loss", "The incoming form per site, and its gradient.", outputs, checks, active)
+
+    def _data_divergence(self, m_x: Node, p_x: Node, same: Node) -> Node:
+        """With the network's law q over x₀, the ratio is ŝ(y) = `level` · m(y) + α q(y)/m(x)."""
+        states, (alpha, m, _) = self.states, self.now
+        terms, peak = self._softmax_terms(states.is_data(COLUMN))
+        terms = (
+            fn.where(self.x_is_data & fn.equal(COLUMN, self.x), 0.0, terms)
+            if not self.x_is_data.equals(False)
+            else terms
+        )
+        # Summing the others apart from x keeps 1 − q(x) exact however sure the network is.
+        own, others = fn.where(self.x_is_data, fn.exp(self.out[self.x] - peak), 0.0), column_sum(terms)
+        total = named("normaliser", own + others)
+        away = lift(1.0) if own.equals(0) else others / total
+        level = named("level", own / total / (alpha + m_x) + away / m_x)
+        rest = states.total(m) - m_x if self.x.op != "literal" else lift(0.0)
+        mass_gap = rest * (level - 1 / p_x) + alpha * (away / m_x - fn.where(same, 0.0, 1 / m_x))
+
+        m_y = states.mass(m, COLUMN, data_only=True) if self.x.op != "literal" else lift(0.0)
+        reach = fn.minimum(alpha / (m_x * level * total) / fn.maximum(m_y, 1e-30), 1e37)
+        generic = rest * fn.log(level * p_x) + column_sum(m_y * fn.log1p(reach * terms))
+
+        log_q0 = self.out[self.x0] - peak - fn.log(total)
+        m_0 = states.mass(m, self.x0, data_only=True) if self.x.op != "literal" else lift(0.0)
+        safe_m_0 = fn.where(m_0 > 0, m_0, 1.0)
+        estimate = safe_m_0 * level * m_x + alpha * fn.exp(log_q0)
+        at_start = fn.where(
+            m_0 > 0,
+            alpha * fn.log((alpha + safe_m_0) / estimate) + m_0 * fn.log1p(alpha / safe_m_0),
+            -alpha * log_q0,
+        )
+        return mass_gap + (fn.where(same, 0.0, at_start) - generic) / p_x
+
+    def _ratio_divergence(self, m_x: Node, p_x: Node, same: Node) -> Node:
+        states, (alpha, m, _) = self.states, self.now
+        generic = states.is_possible(COLUMN) & ~fn.equal(COLUMN, self.x) & ~fn.equal(COLUMN, self.x0)
+        ratio = states.mass(m, COLUMN) / p_x if self.x.op != "literal" else lift(0.0)
+        columns = column_sum(
+            fn.where(generic, self._bregman(fn.where(generic, self.out[COLUMN], 0.0), ratio), 0.0)
+        )
+        start = fn.where(same, 0.0, self.out[self.x0])
+        return columns + fn.where(
+            same, 0.0, self._bregman(start, (alpha + states.mass(m, self.x0, True)) / p_x)
+        )
+
+    def _bregman(self, log_estimate: Node, ratio: Node) -> Node:
+        """ŝ − r + r log(r/ŝ)."""
+        if self.states.reachable_at_once:
+            return ratio * fn.expm1mx(log_estimate - fn.log(ratio))
+        positive = ratio > 1e-30
+        excess = fn.where(positive, log_estimate - fn.log(ratio), 0.0)
+        return fn.where(positive, ratio * fn.expm1mx(excess), fn.exp(log_estimate))
+
+    def _step(self) -> Kernel:
+        """Draws x_s by Bayes' rule from p(x_t | x_s) = α_{t|s} δ + m_{t|s}(x_t). It is exact for one site."""
+        then = self._marginal(self.clock.s, "s")
+        kept = named("kept", self.flow.between(self.clock.t, self.clock.s)[0][0, 0], "alpha_t / alpha_s")
+        gained = tuple(
+            named("gained", now - kept * before) for now, before in zip(self.now.m, then.m, strict=True)
+        )
+        step = self._data_step if self.predict == "data" else self._ratio_step
+        active, xs = step(then, kept, gained)
+        usable = Check(
+            xs >= 0,
+            "out",
+            "The network's output {place} is not usable: it holds NaN or +inf, or rules out every state.",
+        )
+        checks = (*self.clock.backward, *self.xt_checks, usable)
+        return self._kernel(
+            "step", "One backward step from t to s.", (row_output("xs", (xs,), (_XT,)),), checks, active
+        )
+
+    def _data_step(self, then: Marginal, kept: Node, gained: Vector) -> tuple[Node, Node]:
+        """If the last jump came after s, x_s is a fresh draw given x₀. Most rows learn without logits that they stay."""
+        m_x, arrived = self.states.mass(self.now.m, self.x), self.states.mass(gained, self.x)
+        chance = uniform(0)
+        fresh = named("fresh", self.states.draw(then.m, then.alpha, uniform(1)), "-1 stands for x0")
+        active = self.working & (chance * m_x < arrived) & ~fn.equal(fresh, self.x)
+        x0 = named("x0", column_pick(self._softmax_terms(self.states.is_data(COLUMN))[0], uniform(2)))
+        # A site that began at x may never have jumped, which makes a late jump less likely.
+        stays = self.x_is_data & fn.equal(x0, self.x) & (chance * (self.now.alpha + m_x) >= arrived)
+        return active, fn.where(stays | (fresh < 0) | (x0 < 0), x0, fresh)
+
+    def _ratio_step(self, then: Marginal, kept: Node, gained: Vector) -> tuple[Node, Node]:
+        """Undoes φ_t = α_{t|s} φ_s + m_{t|s} Σφ. An inexact network can imply a negative φ_s, which counts as zero."""
+        states, decoding = self.states, self.clock.s <= 0
+        terms, peak = self._softmax_terms(
+            states.is_possible(COLUMN) & ~fn.equal(COLUMN, self.x), least_peak=-80.0
+        )
+        own, arrived = fn.exp(-peak), states.mass(gained, self.x)
+        whole = named("whole", own + column_sum(terms))
+        weights = terms
+        if self.x.op != "literal":
+            weights = fn.maximum(terms - states.mass(gained, COLUMN) * whole, 1e-12 * terms)
+            weights = fn.where(decoding & ~states.is_data(COLUMN), 0.0, weights)
+        leave = arrived * column_sum(weights)
+        stay = (kept + arrived) * fn.maximum(own - arrived * whole, 0.0)
+        stays = (uniform(0) * (leave + stay) >= leave) & ~(decoding & ~self.x_is_data)
+        return self.working & (arrived > 0), fn.where(stays, self.x, column_pick(weights, uniform(1)))

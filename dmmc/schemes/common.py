@@ -1,0 +1,63 @@
+"""What every scheme shares: the inputs' names, the checks on times, and how a loss is reduced."""
+
+from __future__ import annotations
+
+from dmmc.ir import functions as fn
+from dmmc.ir.gradient import gradient
+from dmmc.ir.kernel import Check, Output
+from dmmc.ir.nodes import COLUMN, Buffer, Level, Node, lift, named
+from dmmc.ir.ops import Kind
+
+MASK = Buffer("mask", Kind.BOOL, Level.ROW, default=True)[0]
+_WEIGHT = Buffer("weight", Kind.FLOAT, Level.SAMPLE, default=1.0)[0]
+_UPSTREAM = Buffer("upstream", Kind.FLOAT, Level.ROW, default=1.0)[0]
+_SCALE = Buffer("scale", Kind.FLOAT, Level.CONSTANT, default=1.0)[0]
+_T, _S = (Buffer(name, Kind.FLOAT, Level.SAMPLE)[0] for name in "ts")
+
+# A horizon that went through float32 may come back this much larger.
+_ROUNDING = 1 + 2.0**-23
+
+
+class Clock:
+    """The times of a launch. `t` and `s` stop at `last_time`, where rates are still finite; `exact` does not."""
+
+    def __init__(self, end_time: float, last_time: float) -> None:
+        self.exact = named("t", fn.minimum(_T, end_time))
+        self.t, self.s = named("t", fn.minimum(_T, last_time)), named("s", fn.minimum(_S, last_time))
+        in_range = (_T >= 0) & (_T <= end_time * _ROUNDING)
+        self.from_zero = (
+            Check(in_range, "t", f"t = {{value}} is outside the time range [0, {end_time:g}]."),
+        )
+        self.after_zero = (
+            *self.from_zero,
+            Check(
+                _T > 0, "t", "t must be above 0, where the law is a single point. Use model.t_min or later."
+            ),
+        )
+        self.backward = (
+            *self.after_zero,
+            Check((_S >= 0) & (_S < _T), "s", "s = {value} must lie in [0, t): a step goes back in time."),
+        )
+
+
+def on_modelled_sites(holds: Node, subject: str, message: str) -> Check:
+    """Prompts and padding may hold anything."""
+    return Check(~MASK | holds, subject, message)
+
+
+def row_output(name: str, values: tuple[Node, ...], idle: tuple[Node, ...] = ()) -> Output:
+    return Output(Buffer(name, values[0].kind, Level.ROW, len(values)), values, idle)
+
+
+def loss_outputs(integrand: Node, out: Buffer, by_column: bool) -> tuple[Output, ...]:
+    """The weighted integrand per site and in total, and its gradient in the network's output."""
+    weight = _SCALE * _WEIGHT
+    # The integrand is a divergence: below zero lies only rounding error.
+    value = weight * fn.maximum(integrand, 0.0)
+    entries = (COLUMN,) if by_column else tuple(map(lift, range(out.width)))
+    slopes = gradient(integrand, weight * _UPSTREAM, out, entries)
+    return (
+        row_output("values", (value,)),
+        Output(Buffer("total", Kind.FLOAT, Level.CONSTANT), (value,)),
+        Output(Buffer("gradient", Kind.FLOAT, Level.ROW, out.width), slopes),
+    )
