@@ -1,8 +1,48 @@
-"""dmmc: the denoising Markov model compiler."""
+"""dmmc: the denoising Markov model compiler.
 
-from dmmc.errors import Error
-from dmmc.language.generator import Generator
-from dmmc.language.spaces import Finite, Positive, Real
-from dmmc.language.symbols import Parameter, Table, t
+Names are imported on first use, so that deriving does not wait for torch, nor a kernel for sympy.
+"""
 
-__all__ = ["Error", "Finite", "Generator", "Parameter", "Positive", "Real", "Table", "t"]
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dmmc import processes
+    from dmmc.compiler import compile
+    from dmmc.derivation import Derivation, derive
+    from dmmc.errors import Error
+    from dmmc.language.generator import Generator
+    from dmmc.language.spaces import Finite, Positive, Real
+    from dmmc.language.symbols import Parameter, Table, t
+    from dmmc.runtime.model import Model
+    from dmmc.training.loop import fit
+    from dmmc.training.mlp import MLP
+
+_HOMES = {
+    "compiler": ["compile"],
+    "derivation": ["Derivation", "derive"],
+    "errors": ["Error"],
+    "language.generator": ["Generator"],
+    "language.spaces": ["Finite", "Positive", "Real"],
+    "language.symbols": ["Parameter", "Table", "t"],
+    "runtime.model": ["Model"],
+    "training.loop": ["fit"],
+    "training.mlp": ["MLP"],
+}
+__all__ = [
+    "MLP", "Derivation", "Error", "Finite", "Generator", "Model", "Parameter", "Positive", "Real", "Table",
+    "compile", "derive", "fit", "processes", "t",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name == "processes":
+        return importlib.import_module("dmmc.processes")
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(f"dmmc.{home}"), name))
+    raise AttributeError(f"module 'dmmc' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

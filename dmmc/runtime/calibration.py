@@ -1,0 +1,124 @@
+"""Gathers data for the reference law, and keeps the resulting sketch in checkpoints."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dmmc.errors import Error
+from dmmc.runtime.launch import Launcher
+from dmmc.runtime.sketch import Histogram, Mixture
+
+FORMAT = 1
+_CPU = torch.device("cpu")
+_MOST_JOINT_NUMBERS = 64
+_MOST_JOINT_COUNTS = 2**16
+# Training calibrates on at least 8 batches, until it has this many units or 512 batches.
+_ENOUGH_UNITS = 2**16
+_MOST_UNITS = 2**19
+
+
+class Calibration:
+    """Holds the first batches until a sketch is needed, so that a training step pays only for a copy."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher, self._site = launcher, launcher.program.site
+        self._batches: list[Tensor] = []
+        self._sketch: Mixture | Histogram | None = None
+        self.is_open = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickled model carries the sketch, and never the data.
+        return vars(self) | {"_sketch": self.sketch(), "_batches": [], "is_open": self.sketch() is None}
+
+    def observe(self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None) -> None:
+        """Takes note of a training batch, which a kernel has checked."""
+        units = self._units(x0, shape, mask, _ENOUGH_UNITS // 4)
+        if len(units):
+            self._batches.append(units)
+            self._sketch = None
+            count = len(self._batches)
+            if count == 512 or (count % 8 == 0 and sum(map(len, self._batches)) >= _ENOUGH_UNITS):
+                self.is_open = False
+
+    def fit(self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None) -> None:
+        self._natural(x0, shape, mask)
+        units = self._units(x0, shape, mask, _MOST_UNITS)
+        if not len(units):
+            raise Error("calibrate needs data, but x0 has no modelled site.")
+        self._batches, self._sketch, self.is_open = [units], None, False
+        self.sketch()
+
+    def sketch(self) -> Mixture | Histogram | None:
+        if self._sketch is None and self._batches:
+            alike = len({batch.shape[1] for batch in self._batches}) == 1
+            units = torch.cat([(b if alike else b.flatten(0, 1)[:, None]).cpu() for b in self._batches])
+            origin = self._natural(units, units.shape[:2], None)
+            self._sketch = (
+                Histogram.fit(origin, self._site.states) if self._site.states else Mixture.fit(origin)
+            )
+            if not self.is_open:
+                self._batches = []
+        return self._sketch
+
+    def _natural(self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None) -> Tensor:
+        layouts = {"origin": (x0.shape, torch.int64 if self._site.states else torch.float64)}
+        given = {"x0": x0.detach(), "mask": mask}
+        return self._launcher("natural", shape, x0.device, given, layouts, backend="torch")["origin"]
+
+    def _units(self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None, most: int) -> Tensor:
+        """A copy of at most `most` units, as [count, positions, d]."""
+        positions, d = math.prod(shape[1:]), self._site.d or 1
+        units = x0.detach().reshape(shape[0], positions, d)
+        joint = positions * d <= _MOST_JOINT_NUMBERS and positions * self._site.states <= _MOST_JOINT_COUNTS
+        if mask is not None and not mask.all():
+            units = units[mask.view(shape[0], positions)][:, None]
+        elif not joint or not positions:
+            units = units.reshape(-1, 1, d)
+        if len(units) <= most:
+            return units.clone()
+        chosen = torch.randint(len(units), (most,), generator=torch.Generator().manual_seed(0), device=_CPU)
+        return units[chosen.to(units.device)]
+
+    def draw(self, shape: tuple[int, ...], seed: Tensor) -> Tensor | None:
+        """Starts in the natural coordinate for sites of this shape, or None if no data has been seen."""
+        if (sketch := self.sketch()) is None:
+            return None
+        if seed.ndim:
+            return torch.cat([self.draw((1, *shape[1:]), own) for own in seed])  # type: ignore[misc]
+        if sketch.positions not in (1, math.prod(shape[1:])):
+            sketch = sketch.pooled()
+        with _CPU:
+            return sketch.draw(math.prod(shape) // sketch.positions, torch.Generator().manual_seed(int(seed)))
+
+    def state(self) -> Tensor:
+        """One float64 vector: the format, the states, the dimension, the positions (0 if empty), the sketch."""
+        sketch = self.sketch()
+        header = torch.tensor(
+            [FORMAT, *self._layout(), sketch.positions if sketch else 0], dtype=torch.float64, device=_CPU
+        )
+        return torch.cat([header, sketch.numbers()]) if sketch else header
+
+    def load(self, state: Tensor) -> None:
+        state = state.detach().to(_CPU, torch.float64, copy=True)
+        version, states, d, positions = map(int, state[:4])
+        if version != FORMAT:
+            raise Error(
+                f"This checkpoint has format {version}, which is newer than this dmmc's {FORMAT}. Upgrade dmmc."
+            )
+        if (states, d) != self._layout():
+            raise Error(f"This checkpoint was calibrated on another space than {self._site.space}.")
+        self._batches, self._sketch, self.is_open = [], None, not positions
+        if positions:
+            numbers = state[4:]
+            self._sketch = (
+                Histogram(positions, numbers.view(positions, -1))
+                if states
+                else Mixture.from_numbers(positions, d, numbers)
+            )
+
+    def _layout(self) -> tuple[int, int]:
+        return self._site.states, self._site.d or 1

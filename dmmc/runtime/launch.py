@@ -1,0 +1,146 @@
+"""Runs a program's kernels: picks the back end and the variant, compiles it once, and explains a failed check."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from dmmc.emit.printer import Variant
+from dmmc.errors import Error
+from dmmc.ir.kernel import FAULT, Kernel
+from dmmc.ir.nodes import Level
+from dmmc.ir.ops import Kind
+from dmmc.ir.program import Program
+from dmmc.runtime import backends
+from dmmc.runtime.backends import Compiled, Inputs, Layouts
+
+# With fewer sites than this per sample, a CPU does better with vectors across samples than within one.
+_FEW_SITES = 8
+_CPU = torch.device("cpu")
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def variant_of(kernel: Kernel, inputs: Inputs, layouts: Layouts, per_row: bool = False) -> Variant:
+    """A float, or a tensor with no axes, is one value for the whole batch."""
+    tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+    shared = [name for name in inputs if name not in tensors or not tensors[name].ndim]
+    kernel = kernel.specialised(layouts, inputs, shared)
+    dtypes = {name: _name(tensors[name].dtype) if name in tensors else "float64" for name in inputs}
+    for output in kernel.outputs:
+        summed = output.buffer.level == Level.CONSTANT
+        dtypes[output.buffer.name] = "float64" if summed else _name(layouts[output.buffer.name][1])
+    wide = any(dtype == torch.float64 for _, dtype in layouts.values()) or any(
+        dtypes[b.name] == "float64" for b in kernel.buffers() if b.level == Level.ROW and b.kind == Kind.FLOAT
+    )
+    return Variant(kernel, dtypes, "float64" if wide else "float32", per_row)
+
+
+class Launcher:
+    def __init__(self, program: Program, backend: str) -> None:
+        self.program, self.backend = program, backends.checked_name(backend, "auto")
+        self._compiled: dict[Any, tuple[Compiled, list[str]]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Launcher, (self.program, self.backend)
+
+    def __call__(
+        self,
+        kernel: str,
+        shape: tuple[int, ...],
+        device: torch.device,
+        given: Mapping[str, Tensor | float | None],
+        layouts: Layouts,
+        backend: str | None = None,
+    ) -> dict[str, Tensor]:
+        """Runs over sites of this `shape`, and returns the outputs that `layouts` gives a shape and dtype.
+
+        If an input needs a gradient, the PyTorch back end runs, and autograd follows it.
+        """
+        if device.type == "mps":
+            # Coefficients need float64, which Apple GPUs lack.
+            results = self(kernel, shape, _CPU, given, layouts, backend)
+            return {name: t if t.dtype == torch.float64 else t.to(device) for name, t in results.items()}
+        batch, sites = shape[0], math.prod(shape[1:])
+        if not batch * sites:
+            return {
+                name: torch.zeros(size, dtype=dtype, device=device) for name, (size, dtype) in layouts.items()
+            }
+
+        backend = backend or self.backend
+        inputs: dict[str, Any] = {}
+        key: list[Any] = [kernel, device, sites < _FEW_SITES]
+        for name, value in given.items():
+            if isinstance(value, Tensor):
+                inputs[name] = (value if value.device == device else value.to(device)).contiguous()
+                key += name, value.dtype, not value.ndim
+                if value.requires_grad and torch.is_grad_enabled():
+                    backend = "torch"
+            elif value is not None:
+                inputs[name] = value
+                key += (name,)
+        if "seed" in inputs and inputs["seed"].ndim:
+            return self._one_by_one(kernel, shape, device, inputs, layouts)
+        for name, (_, dtype) in layouts.items():
+            key += name, dtype
+        entry = self._compiled.get(identity := (backend, *key))
+        if entry is None:
+            entry = self._compiled[identity] = self._compile(kernel, backend, device, inputs, layouts, sites)
+        compiled, repeated = entry
+        spread = (
+            inputs | {name: inputs[name].repeat_interleave(sites) for name in repeated}
+            if repeated and sites > 1
+            else inputs
+        )
+        outputs = compiled(batch, sites, spread, layouts)
+        return self._explain(kernel, shape, device, inputs, layouts) if outputs is None else outputs
+
+    def _compile(
+        self, name: str, backend: str, device: torch.device, inputs: Inputs, layouts: Layouts, sites: int
+    ) -> tuple[Compiled, list[str]]:
+        """The compiled variant, and the inputs that it wants once per row rather than once per sample."""
+        launch, kernel = backends.choose(backend, device.type), self.program.kernels[name]
+        variant = variant_of(kernel, inputs, layouts)
+        repeated = [buffer.name for buffer in variant.kernel.buffers() if buffer.level == Level.SAMPLE]
+        if launch.prefers_rows and sites < _FEW_SITES and repeated:
+            return launch(variant_of(kernel, inputs, layouts, per_row=True), device), repeated
+        return launch(variant, device), []
+
+    def _one_by_one(
+        self, kernel: str, shape: tuple[int, ...], device: torch.device, inputs: Inputs, layouts: Layouts
+    ) -> dict[str, Tensor]:
+        """With a seed per sample each runs as a batch of its own, so it cannot depend on the others."""
+        single = {name: ((1, *size[1:]), dtype) for name, (size, dtype) in layouts.items()}
+        results = []
+        for i in range(shape[0]):
+            own = {
+                name: v[i : i + 1] if isinstance(v, Tensor) and v.ndim else v for name, v in inputs.items()
+            }
+            results.append(self(kernel, (1, *shape[1:]), device, own | {"seed": own["seed"][0]}, single))  # type: ignore[index]
+        return {name: torch.cat([result[name] for result in results]) for name in layouts}
+
+    def _explain(
+        self, name: str, shape: tuple[int, ...], device: torch.device, inputs: Inputs, layouts: Layouts
+    ) -> NoReturn:
+        """A kernel tells only that some check failed. The PyTorch back end finds which, and where."""
+        variant = variant_of(self.program.kernels[name], inputs, layouts)
+        diagnosis = Variant(variant.kernel.diagnosis(), {**variant.dtypes, FAULT: "int64"}, variant.work)
+        launch = backends.choose("torch", device.type)(diagnosis, device)
+        with torch.no_grad():
+            found = launch(shape[0], math.prod(shape[1:]), inputs, {FAULT: (shape, torch.int64)})
+        assert found is not None
+        codes = found[FAULT]
+        if not codes.any():
+            raise Error(f"A value in {name} is at the very edge of its dtype's range. Use float64.")
+        first = int(codes[codes > 0].min())
+        check, place = variant.kernel.checks[first - 1], (codes == first).nonzero()[0].tolist()
+        value = inputs[check.subject]
+        if isinstance(value, Tensor):
+            value = value[tuple(place[: value.ndim])].tolist()
+        raise Error(check.message.format(value=value, place=f"at index {place}"))

@@ -1,0 +1,116 @@
+"""Joins the fused loss kernel to autograd, and draws training times."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from dmmc.errors import Error
+from dmmc.runtime import seeds
+from dmmc.runtime.launch import Launcher
+
+# A law of times may leave out this share of the horizon at either end, as Uniform(1e-3, 1) does.
+_UNCOVERED_ENDS = 1.001e-3
+
+
+@dataclass
+class LossCall:
+    """A launch of a loss kernel, less the network's output. It gives a total if `summed`, else a value per site."""
+
+    launcher: Launcher
+    kernel: str
+    shape: tuple[int, ...]
+    inputs: dict[str, Any]
+    dtype: torch.dtype
+    summed: bool
+
+    def run(self, out: Tensor, value: bool, gradient: bool, **changed: Any) -> tuple[Tensor, ...]:
+        layouts: dict[str, Any] = {}
+        if value:
+            layouts = {"total": ((), self.dtype)} if self.summed else {"values": (self.shape, self.dtype)}
+        if gradient:
+            layouts["gradient"] = out.shape, out.dtype
+        results = self.launcher(
+            self.kernel, self.shape, out.device, self.inputs | changed | {"out": out}, layouts
+        )
+        return tuple(results[name] for name in layouts)
+
+    def __call__(self, out: Tensor) -> Tensor:
+        others = any(isinstance(value, Tensor) and value.requires_grad for value in self.inputs.values())
+        if out.requires_grad and torch.is_grad_enabled() and not others:
+            fused: Tensor = _Fused.apply(out, self)
+            return fused
+        return self.run(out, value=True, gradient=False)[0]
+
+
+class _Fused(torch.autograd.Function):
+    """A total's gradient is written in the same pass as its value, for the usual upstream gradient of 1.
+
+    Any other upstream gradient runs the kernel again. Rescaling instead would come too late for a float16
+    gradient, which a loss scale is there to keep from underflowing.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, call: LossCall) -> Tensor:
+        value, *ctx.ready = call.run(out, value=True, gradient=call.summed)
+        ctx.call = call
+        # Saving the inputs lets autograd notice if one is overwritten before the backward pass.
+        ctx.names = [
+            name for name, v in call.inputs.items() if isinstance(v, Tensor) and not v.is_inference()
+        ]
+        ctx.save_for_backward(out, *(call.inputs.pop(name) for name in ctx.names))
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        if ctx.ready and not torch.is_grad_enabled() and upstream.item() == 1:
+            return ctx.ready.pop(), None  # with no reference left here, autograd need not copy it
+        ctx.ready.clear()
+        out, *saved = ctx.saved_tensors
+        changed = dict(zip(ctx.names, saved, strict=True))
+        if ctx.call.summed:
+            changed["scale"] = changed.get("scale", ctx.call.inputs.get("scale")) * upstream.double()
+        else:
+            changed["upstream"] = upstream
+        return ctx.call.run(out, value=False, gradient=True, **changed)[0], None
+
+
+def draw_times(
+    launcher: Launcher, batch: int, device: torch.device, seed: Tensor, law: Distribution | None
+) -> tuple[Tensor, Tensor]:
+    """Stratified times, and the weights that make a mean over them estimate the integral over time."""
+    layouts = dict.fromkeys(("t", "weight", "level"), ((batch,), torch.float64))
+    drawn = launcher("times", (batch,), device, {"seed": seed, "count": float(batch)}, layouts)
+    if law is None:
+        return drawn["t"], drawn["weight"]
+    t_min, horizon = launcher.program.t_min, launcher.program.horizon
+    _check_covers(law, t_min, horizon)
+    try:
+        t = law.icdf(drawn["level"])
+    except NotImplementedError:
+        t = seeds.sample_from(law, (batch,), seed)
+    density, t = law.log_prob(t).exp().double().to(drawn["t"].device), t.double().to(drawn["t"].device)
+    counted = (t >= t_min) & (t > 0) & (t <= float(drawn["t"].new_tensor(horizon).float())) & (density > 0)
+    return torch.where(counted, t, drawn["t"]), torch.where(counted, 1 / density, 0)
+
+
+def _check_covers(law: Any, t_min: float, horizon: float) -> None:
+    if (
+        not isinstance(law, Distribution)
+        or law.batch_shape + law.event_shape != ()
+        or law.support.is_discrete
+    ):  # type: ignore[union-attr]
+        raise Error(f"times must be a continuous torch.distributions law of one number, not {law!r}.")
+    margin = _UNCOVERED_ENDS * horizon
+    probes = torch.linspace(t_min + margin, horizon - margin, 16)
+    with torch.no_grad():
+        inside = law.support.check(probes).all()  # type: ignore[union-attr]
+        if not (inside and (law.log_prob(probes) > -torch.inf).all()):
+            raise Error(
+                f"times must have a density on all of [{t_min:g}, {horizon:g}], or the estimate is biased. To train "
+                "on part of that range, compile with a larger t_min, or pass a weight that is zero elsewhere."
+            )

@@ -1,0 +1,58 @@
+"""Seeds for the kernels' random numbers, drawn from the user's generator and from nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from dmmc.errors import Error
+
+Generators = torch.Generator | Sequence[torch.Generator] | None
+
+_RANK_STEP = 0x4F1BBCDCBFA53E0B  # 2⁶³ over the golden ratio, which spreads ranks evenly
+
+
+def draw(generator: Generators, batch: int, device: torch.device, shape: tuple[int, ...] = ()) -> Tensor:
+    """Seeds of this `shape`. Given one generator per sample, a last axis runs over the samples."""
+    if generator is None:
+        seeds = torch.empty(shape, dtype=torch.int64, device=device).random_()
+        # Ranks usually share torch.manual_seed, yet must not share their noise.
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            seeds ^= torch.distributed.get_rank() * _RANK_STEP % 2**63
+        return seeds
+    if isinstance(generator, torch.Generator):
+        return torch.empty(shape, dtype=torch.int64, device=generator.device).random_(generator=generator)
+    if not (isinstance(generator, list | tuple) and all(isinstance(g, torch.Generator) for g in generator)):
+        raise Error(
+            f"generator must be a torch.Generator, or a list with one per sample, not {type(generator).__name__}. "
+            "Make one with torch.Generator().manual_seed(0)."
+        )
+    if len(generator) != batch:
+        raise Error(
+            f"generator lists {len(generator)} generators for a batch of {batch}. Give one per sample."
+        )
+    return (
+        torch.stack([draw(g, 1, device, shape) for g in generator], dim=-1)
+        if batch
+        else draw(None, 0, device, shape)
+    )
+
+
+def sample_from(law: torch.distributions.Distribution, shape: tuple[int, ...], seed: Tensor) -> Tensor:
+    """`law.sample(shape)`, which knows only the global generators, as a function of `seed`."""
+    if seed.ndim:
+        return torch.cat([sample_from(law, (1, *shape[1:]), own) for own in seed])
+    with _global_seed(int(seed)):
+        return law.sample(torch.Size(shape))
+
+
+@contextlib.contextmanager
+def _global_seed(seed: int) -> Iterator[None]:
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(devices=gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+            generator.manual_seed(seed)
+        yield
