@@ -5,9 +5,9 @@ Every thread runs the same function, which claims chunks of rows from a shared j
 
 from __future__ import annotations
 
-from dmmc.emit.printer import ATOM, Printer, offset
+from dmmc.emit.printer import ATOM, Printer, Variant, offset
 from dmmc.ir.kernel import Output
-from dmmc.ir.nodes import Level, Node
+from dmmc.ir.nodes import COLUMN, Buffer, Level, Node
 from dmmc.ir.ops import Kind
 from dmmc.ir.schedule import Loop, column_nodes, worth_keeping
 
@@ -15,7 +15,8 @@ from dmmc.ir.schedule import Loop, column_nodes, worth_keeping
 JOB_FIELDS = ("next_chunk", "faults", "rows", "sites", "chunk")
 MAX_CHUNK = 1024
 # Sums run in working precision within a block of columns, and in float64 across blocks.
-_BLOCK = 1024
+_BLOCK = 256
+_PREFETCH_DISTANCE = 2048
 _TYPES = {"float32": "f32", "float64": "f64", "int32": "i32", "int64": "i64"}
 _HALVES = ("float16", "bfloat16")
 
@@ -27,6 +28,15 @@ class NumbaPrinter(Printer):
         "from numba import float32 as f32, float64 as f64, int32 as i32, int64 as i64\n\n"
         "from dmmc.runtime.support import for_numba as lib\n"
     )
+
+    def __init__(self, variant: Variant) -> None:
+        super().__init__(variant)
+        columns = self.kernel.columns
+        self._blocks = -(-columns // _BLOCK)
+        self._column_loop = f"for column in range(block * {_BLOCK}, min({columns}, (block + 1) * {_BLOCK})):"
+        self._kept = {node: self.fresh("kept") for node in worth_keeping(self.plan.loops)}
+        self._filled: frozenset[Node] = frozenset()
+        self._fetched: set[Buffer] = set()
 
     def literal(self, number: str, dtype: str, bare: bool) -> str:
         number = {'float("inf")': "math.inf", 'float("-inf")': "-math.inf", 'float("nan")': "math.nan"}.get(
@@ -101,12 +111,9 @@ class NumbaPrinter(Printer):
                 self.line(f"{name} = lib.pointer(job[{slot}], {element})")
 
     def _allocate_scratch(self) -> list[str]:
-        columns, work = self.kernel.columns, _TYPES[self.variant.work]
-        self._kept = {node: self.fresh("kept") for node in worth_keeping(self.plan.loops)}
-        self._filled: frozenset[Node] = frozenset()
-        arrays = dict.fromkeys(self._kept.values(), (columns, work))
+        arrays = dict.fromkeys(self._kept.values(), (self.kernel.columns, _TYPES[self.variant.work]))
         if any(node.op == "pick" for loop in self.plan.loops for node in loop.reductions):
-            arrays |= {"block_sums": (-(-columns // _BLOCK), "f64"), "block_weights": (_BLOCK, "f64")}
+            arrays |= {"block_sums": (self._blocks, "f64"), "block_weights": (_BLOCK, "f64")}
         for name, (size, dtype) in arrays.items():
             self.line(f"{name} = lib.on_heap({size}, {dtype})")
         return list(arrays)
@@ -174,64 +181,90 @@ class NumbaPrinter(Printer):
                 f"{self.pointers[buffer]}[{offset('row', buffer.width, column or str(entry))}] = {text}"
             )
 
-    def _print_columns(self, roots: list[Node], keep: bool) -> None:
-        nodes = column_nodes(roots, self._filled)
+    def _print_columns(self, roots: list[Node], false: list[Node]) -> list[Node]:
+        """Computes `roots` for one column, where the tests in `false` are known to fail."""
+        nodes = column_nodes(roots, self._filled | frozenset(false))
         for node in dict.fromkeys(roots + [arg for node in nodes for arg in node.args]):
             if node in self._filled:
                 self.texts[node] = f"{self._kept[node]}[column]", ATOM
+        self.texts.update(dict.fromkeys(false, ("False", ATOM)))
         self.define(nodes)
-        for node in nodes if keep else ():
-            if node in self._kept:
-                self.line(f"{self._kept[node]}[column] = {self.value(node)}")
-                self._filled |= {node}
+        return nodes
 
     def _print_loop(self, loop: Loop) -> None:
-        columns, work = self.kernel.columns, self.variant.work
+        work = _TYPES[self.variant.work]
         names = {node: self.fresh(f"row_{node.op}") for node in loop.reductions}
         sums = [node for node in names if node.op != "peak"]
         for node, name in names.items():
             if node.op != "pick":
-                start = "0.0" if node.op == "sum" else f"lib.order_key({_TYPES[work]}(-math.inf))"
-                self.line(f"{name} = {start}")
-        span = f"range(block * {_BLOCK}, min({columns}, (block + 1) * {_BLOCK}))"
-        with self.block(f"for block in range({-(-columns // _BLOCK)}):"):
+                self.line(f"{name} = {'0.0' if node.op == 'sum' else f'lib.order_key({work}(-math.inf))'}")
+        nodes = column_nodes(loop.roots(), self._filled)
+        with self.block(f"for block in range({self._blocks}):"):
+            self._prefetch(
+                [n.data for n in nodes if n.op == "load"] + [store.buffer for store in loop.stores]
+            )
             for node in sums:
-                self.line(f"{names[node]}_part = {_TYPES[work]}(0.0)")
-            with self.block(f"for column in {span}:"):
-                self._print_columns(loop.roots(), keep=True)
-                for node, name in names.items():
-                    term = self.value(node.args[0], work)
-                    if node.op == "peak":
-                        self.line(f"{name} = max({name}, lib.order_key({term}))")
-                    else:
-                        self.line(f"{name}_part = lib.accumulate({name}_part, {term})")
-                for store in loop.stores:
-                    self._store(store, store.values, "column")
+                self.line(f"{names[node]}_part = {work}(0.0)")
+            # Few blocks hold one of the row's own states, and the others need not test for them.
+            tests = [
+                n for n in nodes if n.op == "eq" and n.args[0] is COLUMN and n.args[1].level < Level.COLUMN
+            ]
+            if tests and self._blocks > len(tests):
+                hits = " or ".join(
+                    f"{self.value(test.args[1], precedence=4)} // {_BLOCK} == block" for test in tests
+                )
+                with self.block(f"if {hits}:"):
+                    self._print_block(loop, names, [])
+                with self.block("else:"):
+                    self._print_block(loop, names, tests)
+            else:
+                self._print_block(loop, names, [])
             for node in sums:
                 name = names[node]
                 self.line(
                     f"{name} += {name}_part" if node.op == "sum" else f"block_sums[block] = {name}_part"
                 )
+        self._filled |= self._kept.keys() & nodes
         for node, name in names.items():
             if node.op == "pick":
-                self._finish_pick(node, name, span)
+                self._finish_pick(node, name)
             else:
-                self.assign(
-                    node,
-                    self.cast(name if node in sums else f"lib.from_order_key({name})", self.dtype_of(node)),
-                )
+                total = name if node in sums else f"lib.from_order_key({name})"
+                self.assign(node, self.cast(total, self.dtype_of(node)))
 
-    def _finish_pick(self, node: Node, name: str, span: str) -> None:
+    def _prefetch(self, buffers: list[Buffer]) -> None:
+        """Long arithmetic between loads leaves the processor too few in flight to keep memory busy."""
+        for buffer in dict.fromkeys(buffers):
+            if buffer.level == Level.ROW and buffer not in self._fetched:
+                self._fetched.add(buffer)
+                ahead = f"row * {self.kernel.columns} + block * {_BLOCK} + {_PREFETCH_DISTANCE}"
+                step = 512 // int(self.variant.storage(buffer)[-2:])
+                with self.block(f"for column in range(0, {min(_BLOCK, self.kernel.columns)}, {step}):"):
+                    self.line(f"lib.prefetch({self.pointers[buffer]}, {ahead} + column)")
+
+    def _print_block(self, loop: Loop, names: dict[Node, str], false: list[Node]) -> None:
+        with self.block(self._column_loop):
+            for node in self._print_columns(loop.roots(), false):
+                if node in self._kept:
+                    self.line(f"{self._kept[node]}[column] = {self.value(node)}")
+            for node, name in names.items():
+                term = self.value(node.args[0], self.variant.work)
+                if node.op == "peak":
+                    self.line(f"{name} = max({name}, lib.order_key({term}))")
+                else:
+                    self.line(f"{name}_part = lib.accumulate({name}_part, {term})")
+            for store in loop.stores:
+                self._store(store, store.values, "column")
+
+    def _finish_pick(self, node: Node, name: str) -> None:
         """Finds the block from the blocks' sums, then the column within it."""
-        columns = self.kernel.columns
         fraction = self.value(node.args[1], "float64")
-        self.line(f"found, fraction = lib.search(block_sums, {-(-columns // _BLOCK)}, {fraction})")
+        self.line(f"found, fraction = lib.search(block_sums, {self._blocks}, {fraction})")
         self.line("block = max(found, 0)")
-        with self.block(f"for column in {span}:"):
-            self._print_columns([node.args[0]], keep=False)
+        with self.block(self._column_loop):
+            self._print_columns([node.args[0]], [])
             self.line(f"block_weights[column - block * {_BLOCK}] = {self.value(node.args[0])}")
-        self.line(
-            f"within, _ = lib.search(block_weights, min({_BLOCK}, {columns} - block * {_BLOCK}), fraction)"
-        )
+        count = f"min({_BLOCK}, {self.kernel.columns} - block * {_BLOCK})"
+        self.line(f"within, _ = lib.search(block_weights, {count}, fraction)")
         self.line(f"{name} = block * {_BLOCK} + within if found >= 0 else -1")
         self.texts[node] = name, ATOM

@@ -88,6 +88,19 @@ def accumulate(_: Any, total: Any, term: Any) -> Any:
 
 
 @intrinsic
+def horner(_: Any, x: Any, coefficients: Any) -> Any:
+    """A polynomial, highest coefficient first. It is unrolled here: an inner loop would stop vectors."""
+
+    def build(builder: Any, to: Any, value: Any, packed: Any) -> Any:
+        result, *rest = cgutils.unpack_tuple(builder, packed)
+        for coefficient in rest:
+            result = builder.fadd(builder.fmul(result, value), coefficient)
+        return result
+
+    return _typed(x, (x, coefficients), build)
+
+
+@intrinsic
 def floor(_: Any, value: Any) -> Any:
     return _typed(value, (value,), lambda b, to, x: _call(b, f"llvm.floor.f{value.bitwidth}", to, x))
 
@@ -126,3 +139,16 @@ def from_float16(_: Any, bits: Any) -> Any:
 @intrinsic
 def to_float16(_: Any, value: Any) -> Any:
     return _typed(types.uint16, (types.float32,), lambda b, to, x: b.bitcast(b.fptrunc(x, ir.HalfType()), to))
+
+
+@intrinsic
+def prefetch(_: Any, memory: Any, index: Any) -> Any:
+    """Starts loading the cache line of `memory[index]`. It never faults, wherever that is."""
+
+    def build(builder: Any, to: Any, start: Any, position: Any) -> Any:
+        read, keep, data = (ir.IntType(32)(flag) for flag in (0, 3, 1))
+        address = builder.bitcast(builder.gep(start, [position]), _BYTES)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep, data)
+        return to(None)
+
+    return _typed(types.none, (memory, types.intp), build)

@@ -13,7 +13,7 @@ import numpy as np
 from numba import float32, float64, int32, int64, njit
 from numba.extending import overload
 
-from dmmc.runtime.support.numba_intrinsics import from_bits, to_bits, where
+from dmmc.runtime.support.numba_intrinsics import from_bits, horner, to_bits, where
 
 # Full fastmath would drop NaN and infinity, and undo the range reductions below.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}}
@@ -39,23 +39,15 @@ def per_precision(build: Callable[..., Any]) -> Any:
     return function
 
 
-@inline
-def horner(x: Any, coefficients: Any) -> Any:
-    result = coefficients[0]
-    for i in range(1, len(coefficients)):
-        result = result * x + coefficients[i]
-    return result
-
-
 def _layout(real: Any) -> tuple[Any, Any, int, int]:
     """NumPy's type, the integer of equal width, the mantissa's bits and the exponent's bias."""
     return (np.float64, int64, 52, 1023) if real == float64 else (np.float32, int32, 23, 127)
 
 
-def series(real: Any, coefficient: Callable[[int], float], single: int, double: int) -> np.ndarray:
+def series(real: Any, coefficient: Callable[[int], float], single: int, double: int) -> tuple[Any, ...]:
     """The leading coefficients of a power series, highest first, as many as the precision needs."""
     count = single if real == float32 else double
-    return np.array([coefficient(k) for k in reversed(range(count))], dtype=_layout(real)[0])
+    return tuple(_layout(real)[0](coefficient(k)) for k in reversed(range(count)))
 
 
 @per_precision

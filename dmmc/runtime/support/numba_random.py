@@ -8,8 +8,8 @@ from typing import Any
 from numba import float64, int32, int64, uint32, uint64
 
 from dmmc.runtime.support import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
-from dmmc.runtime.support.numba_intrinsics import where
-from dmmc.runtime.support.numba_math import horner, inline, log_of_normal, per_precision, series
+from dmmc.runtime.support.numba_intrinsics import horner, where
+from dmmc.runtime.support.numba_math import inline, log_of_normal, per_precision, series
 
 
 @inline
