@@ -1,0 +1,1 @@
+"""Times dmmc beside its peers. Run `python -m benchmarks`."""
