@@ -95,7 +95,10 @@ class Kernel:
             )
 
         kernel = replace(self, outputs=tuple(out for out in self.outputs if out.buffer.name in outputs))
-        return kernel.mapped(rewrite(kernel.roots(), rule).__getitem__)
+        kernel = kernel.mapped(rewrite(kernel.roots(), rule).__getitem__)
+        if kernel.active.equals(True):
+            return replace(kernel, outputs=tuple(replace(output, idle=()) for output in kernel.outputs))
+        return kernel
 
     def diagnosis(self) -> Kernel:
         """A kernel whose output `FAULT` is, for each row, 1 + the index of the first check that fails."""
