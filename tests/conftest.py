@@ -1,0 +1,61 @@
+"""The environment of a test run, and the back ends and devices that tests are repeated on."""
+
+import atexit
+import importlib.util
+import os
+import shutil
+import tempfile
+from typing import NamedTuple
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+# Workers inherit the folder from the process that starts them, so a kernel is compiled once per run.
+if not os.environ.get("DMMC_CACHE"):
+    os.environ["DMMC_CACHE"] = tempfile.mkdtemp(prefix="dmmc-tests-")
+    atexit.register(shutil.rmtree, os.environ["DMMC_CACHE"], ignore_errors=True)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str
+
+
+def _target(backend, device):
+    marks = [pytest.mark.gpu] if device == "cuda" else []
+    if backend == "triton":
+        marks.append(pytest.mark.skipif(not HAS_TRITON, reason="needs Triton"))
+        if device == "cpu":
+            marks.append(pytest.mark.skipif(HAS_GPU, reason="Triton is interpreted only without a GPU"))
+    return pytest.param(Target(backend, device), marks=marks, id=f"{backend}-{device}")
+
+
+@pytest.fixture(
+    params=[
+        _target("torch", "cpu"),
+        _target("numba", "cpu"),
+        _target("triton", "cpu"),
+        _target("triton", "cuda"),
+        _target("torch", "cuda"),
+    ]
+)
+def target(request):
+    """Each back end, on each device that it runs on."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
