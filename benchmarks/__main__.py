@@ -38,24 +38,17 @@ def _measure(rows: list[int], keep_memory: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Times dmmc beside its peers.")
-    parser.add_argument(
-        "rows", nargs="*", type=int, metavar="ROW", help="which of rows 1 to 6; by default all"
-    )
+    parser.add_argument("rows", nargs="*", type=int, metavar="ROW", help="which of rows 1 to 6; by default all")
     rows = parser.parse_args().rows or list(range(1, 7))
     if not set(rows) <= set(range(1, 7)):
         parser.error("rows are 1 to 6")
     keep_memory = _KEEP_MEMORY.items() <= os.environ.items()
     if not keep_memory:
-        print(
-            f"{platform.machine()}, {os.cpu_count()} cores; "
-            + ", ".join(f"{p} {version(p)}" for p in _PACKAGES)
-        )
+        print(f"{platform.machine()}, {os.cpu_count()} cores; " + ", ".join(f"{p} {version(p)}" for p in _PACKAGES))
     print(f"\n{'With freed memory kept' if keep_memory else 'With the default allocator'}:\n", flush=True)
     _measure(rows, keep_memory)
     if not keep_memory and (large := [str(row) for row in rows if row <= 2]):
-        subprocess.run(
-            [sys.executable, "-m", "benchmarks", *large], env=os.environ | _KEEP_MEMORY, check=True
-        )
+        subprocess.run([sys.executable, "-m", "benchmarks", *large], env=os.environ | _KEEP_MEMORY, check=True)
 
 
 if __name__ == "__main__":

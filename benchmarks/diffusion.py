@@ -22,12 +22,8 @@ def gaussian_step() -> Case:
     noise, xt = torch.randn(IMAGES), torch.randn(IMAGES)
     scheduler = DDPMScheduler(clip_sample=False)
     scheduler.set_timesteps(1000)
-    ways = eager_and_compiled(
-        lambda noise, xt: scheduler.step(noise, 500, xt).prev_sample, lambda f: f(noise, xt)
-    )
-    return Case(
-        "4. Gaussian step", lambda: model.step(noise, xt, 0.501, 0.5), [Peer("`DDPMScheduler.step`", ways, 8)]
-    )
+    ways = eager_and_compiled(lambda noise, xt: scheduler.step(noise, 500, xt).prev_sample, lambda f: f(noise, xt))
+    return Case("4. Gaussian step", lambda: model.step(noise, xt, 0.501, 0.5), [Peer("`DDPMScheduler.step`", ways, 8)])
 
 
 def score_matching() -> Case:
@@ -79,6 +75,4 @@ def geometric_step(paths: int, target: float) -> Case:
         return lambda: torchsde.sdeint(sde, start, torch.tensor([0, steps * size]), method="euler", dt=size)
 
     ways = {name: theirs(_BackwardSde(out, name == "compiled")) for name in ("eager", "compiled")}
-    return Case(
-        f"6. geometric Brownian step, {paths:,} paths", ours, [Peer("`torchsde`", ways, target, steps)], steps
-    )
+    return Case(f"6. geometric Brownian step, {paths:,} paths", ours, [Peer("`torchsde`", ways, target, steps)], steps)

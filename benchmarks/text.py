@@ -43,9 +43,7 @@ def masked_loss(default_allocator: bool) -> Case:
     run = _with_gradient(logits.requires_grad_(), *rest)
 
     def cross_entropy(logits: Tensor, x0: Tensor, xt: Tensor, t: Tensor) -> Tensor:
-        losses = F.cross_entropy(
-            logits.flatten(0, 1), torch.where(xt == MASK, x0, -100).flatten(), reduction="none"
-        )
+        losses = F.cross_entropy(logits.flatten(0, 1), torch.where(xt == MASK, x0, -100).flatten(), reduction="none")
         return (losses.view_as(x0) / t[:, None]).mean()
 
     def generalised_kl(logits: Tensor, x0: Tensor, xt: Tensor, t: Tensor) -> Any:
@@ -100,15 +98,11 @@ def masked_step() -> Case:
     def solver(softmax: Callable[..., Any]) -> object:
         # Its last step only draws from the network's law, so counting two whole steps favours it.
         grid = torch.tensor([1 - t, 1 - s, 1 - s + 1 / 128])
-        return MixtureDiscreteEulerSolver(lambda x, t: softmax(logits), PATH, STATES).sample(
-            xt, None, time_grid=grid
-        )
+        return MixtureDiscreteEulerSolver(lambda x, t: softmax(logits), PATH, STATES).sample(xt, None, time_grid=grid)
 
     compiled = torch.compile(tight, dynamic=True)
     peers = [
-        Peer(
-            "`MixtureDiscreteEulerSolver`", {"eager": lambda: solver(lambda z: z.softmax(-1))}, 1000, steps=2
-        ),
+        Peer("`MixtureDiscreteEulerSolver`", {"eager": lambda: solver(lambda z: z.softmax(-1))}, 1000, steps=2),
         Peer(
             "tight, jump decided first",
             {"eager": lambda: tight(logits, xt), "compiled": lambda: compiled(logits, xt)},

@@ -55,9 +55,7 @@ def medians(works: list[Work]) -> list[float]:
     for work in works:
         _seconds(work, 2)
         calls.append(max(1, round(_SECONDS_PER_SAMPLE / _seconds(work, 1))))
-    rounds = [
-        [_seconds(work, count) for work, count in zip(works, calls, strict=True)] for _ in range(_ROUNDS)
-    ]
+    rounds = [[_seconds(work, count) for work, count in zip(works, calls, strict=True)] for _ in range(_ROUNDS)]
     return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
 
 
@@ -68,9 +66,7 @@ def table_rows(case: Case) -> list[str]:
         best, way = min(zip(theirs, peer.ways, strict=True))
         ours, best = ours / case.steps, best / peer.steps
         verdict = (
-            ""
-            if peer.target is None
-            else f"{peer.target:g}×, {'met' if best / ours >= peer.target else 'MISSED'}"
+            "" if peer.target is None else f"{peer.target:g}×, {'met' if best / ours >= peer.target else 'MISSED'}"
         )
         ratio = f"{best / ours:,.0f}" if best / ours >= 100 else f"{best / ours:.2f}"
         lines.append(

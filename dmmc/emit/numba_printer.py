@@ -5,17 +5,21 @@ Every thread runs the same function, which claims chunks of rows from a shared j
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from dmmc.emit.printer import ATOM, Printer, Variant, offset
 from dmmc.ir.kernel import Output
-from dmmc.ir.nodes import COLUMN, Buffer, Level, Node
+from dmmc.ir.nodes import COLUMN, Buffer, Level, Node, operands
 from dmmc.ir.ops import Kind
 from dmmc.ir.schedule import Loop, column_nodes, worth_keeping
+from dmmc.ir.unroll import unrolled
 
 # A job is an array of 64-bit words: these, then one per buffer that is read, then one per output.
 JOB_FIELDS = ("next_chunk", "faults", "rows", "sites", "chunk")
 MAX_CHUNK = 1024
 # Sums run in working precision within a block of columns, and in float64 across blocks.
 _BLOCK = 256
+_FEW_COLUMNS = 8
 _PREFETCH_DISTANCE = 2048
 _TYPES = {"float32": "f32", "float64": "f64", "int32": "i32", "int64": "i64"}
 _HALVES = ("float16", "bfloat16")
@@ -30,6 +34,8 @@ class NumbaPrinter(Printer):
     )
 
     def __init__(self, variant: Variant) -> None:
+        if 0 < variant.kernel.columns <= _FEW_COLUMNS:
+            variant = replace(variant, kernel=unrolled(variant.kernel))
         super().__init__(variant)
         columns = self.kernel.columns
         self._blocks = -(-columns // _BLOCK)
@@ -45,7 +51,7 @@ class NumbaPrinter(Printer):
         return self.cast(number, dtype) if dtype in ("float32", "int32") else number
 
     def cast(self, text: str, dtype: str) -> str:
-        return f"{text} != 0" if dtype == "bool" else f"{_TYPES[dtype]}({text})"
+        return f"({text} != 0)" if dtype == "bool" else f"{_TYPES[dtype]}({text})"
 
     def leaf(self, node: Node) -> str:
         if node.op in ("normal", "uniform"):
@@ -67,9 +73,7 @@ class NumbaPrinter(Printer):
         storage = self.variant.storage(buffer)
         if storage in _HALVES:
             text, storage = f"lib.from_{storage}({text})", "float32"
-        return (
-            text if storage == self.dtype_of(node) != "bool" else f"({self.cast(text, self.dtype_of(node))})"
-        )
+        return text if storage == self.dtype_of(node) != "bool" else self.cast(text, self.dtype_of(node))
 
     def print_kernel(self) -> None:
         plan = self.plan
@@ -88,9 +92,7 @@ class NumbaPrinter(Printer):
                 self.line("stop = min(start + chunk, rows)")
                 for node in randoms:
                     name = f"{node.op}_{node.data}"
-                    self.line(
-                        f"lib.fill_{node.op}({name}, {self.value(node.args[0])}, {node.data}, start, stop)"
-                    )
+                    self.line(f"lib.fill_{node.op}({name}, {self.value(node.args[0])}, {node.data}, start, stop)")
                 self._print_chunk()
                 self.line("start = chunk * lib.claim(job)")
             for name in scratch:
@@ -122,9 +124,7 @@ class NumbaPrinter(Printer):
         plan = self.plan
         totals = [output.buffer for output in plan.outputs if output.buffer.level == Level.CONSTANT]
         for buffer in totals:
-            self.line(
-                f"{buffer.name}_so_far = {self.literal('0.0', self.dtype(Kind.FLOAT, Level.ROW), False)}"
-            )
+            self.line(f"{buffer.name}_so_far = {self.literal('0.0', self.dtype(Kind.FLOAT, Level.ROW), False)}")
         if self.variant.per_row or not plan.sample:
             with self.block("for row in range(start, stop):"):
                 self.define(plan.sample)
@@ -132,9 +132,7 @@ class NumbaPrinter(Printer):
         else:
             with self.block("for sample in range(start // sites, (stop - 1) // sites + 1):"):
                 self.define(plan.sample)
-                with self.block(
-                    "for row in range(max(start, sample * sites), min(stop, (sample + 1) * sites)):"
-                ):
+                with self.block("for row in range(max(start, sample * sites), min(stop, (sample + 1) * sites)):"):
                     self._print_row()
         for buffer in totals:
             self.line(f"{self.pointers[buffer]}[start // chunk] = {buffer.name}_so_far")
@@ -174,17 +172,13 @@ class NumbaPrinter(Printer):
                 term = self.value(node, self.dtype(Kind.FLOAT, Level.ROW))
                 self.line(f"{buffer.name}_so_far = lib.accumulate({buffer.name}_so_far, {term})")
                 continue
-            text = (
-                f"lib.to_{storage}({self.value(node, 'float32')})" if storage in _HALVES else self.value(node)
-            )
-            self.line(
-                f"{self.pointers[buffer]}[{offset('row', buffer.width, column or str(entry))}] = {text}"
-            )
+            text = f"lib.to_{storage}({self.value(node, 'float32')})" if storage in _HALVES else self.value(node)
+            self.line(f"{self.pointers[buffer]}[{offset('row', buffer.width, column or str(entry))}] = {text}")
 
     def _print_columns(self, roots: list[Node], false: list[Node]) -> list[Node]:
         """Computes `roots` for one column, where the tests in `false` are known to fail."""
         nodes = column_nodes(roots, self._filled | frozenset(false))
-        for node in dict.fromkeys(roots + [arg for node in nodes for arg in node.args]):
+        for node in operands(nodes, roots):
             if node in self._filled:
                 self.texts[node] = f"{self._kept[node]}[column]", ATOM
         self.texts.update(dict.fromkeys(false, ("False", ATOM)))
@@ -200,19 +194,13 @@ class NumbaPrinter(Printer):
                 self.line(f"{name} = {'0.0' if node.op == 'sum' else f'lib.order_key({work}(-math.inf))'}")
         nodes = column_nodes(loop.roots(), self._filled)
         with self.block(f"for block in range({self._blocks}):"):
-            self._prefetch(
-                [n.data for n in nodes if n.op == "load"] + [store.buffer for store in loop.stores]
-            )
+            self._prefetch([n.data for n in nodes if n.op == "load"] + [store.buffer for store in loop.stores])
             for node in sums:
                 self.line(f"{names[node]}_part = {work}(0.0)")
             # Few blocks hold one of the row's own states, and the others need not test for them.
-            tests = [
-                n for n in nodes if n.op == "eq" and n.args[0] is COLUMN and n.args[1].level < Level.COLUMN
-            ]
+            tests = [n for n in nodes if n.op == "eq" and n.args[0] is COLUMN and n.args[1].level < Level.COLUMN]
             if tests and self._blocks > len(tests):
-                hits = " or ".join(
-                    f"{self.value(test.args[1], precedence=4)} // {_BLOCK} == block" for test in tests
-                )
+                hits = " or ".join(f"{self.value(test.args[1], precedence=4)} // {_BLOCK} == block" for test in tests)
                 with self.block(f"if {hits}:"):
                     self._print_block(loop, names, [])
                 with self.block("else:"):
@@ -221,16 +209,14 @@ class NumbaPrinter(Printer):
                 self._print_block(loop, names, [])
             for node in sums:
                 name = names[node]
-                self.line(
-                    f"{name} += {name}_part" if node.op == "sum" else f"block_sums[block] = {name}_part"
-                )
+                self.line(f"{name} += {name}_part" if node.op == "sum" else f"block_sums[block] = {name}_part")
         self._filled |= self._kept.keys() & nodes
         for node, name in names.items():
             if node.op == "pick":
                 self._finish_pick(node, name)
             else:
                 total = name if node in sums else f"lib.from_order_key({name})"
-                self.assign(node, self.cast(total, self.dtype_of(node)))
+                self.bind(node, self.cast(total, self.dtype_of(node)))
 
     def _prefetch(self, buffers: list[Buffer]) -> None:
         """Long arithmetic between loads leaves the processor too few in flight to keep memory busy."""

@@ -16,6 +16,7 @@ from dmmc.ir.schedule import Schedule, schedule
 
 ATOM = 9  # the precedence of a name or a call
 _INLINE_WIDTH = 56
+_LINE_WIDTH = 100
 _FIXED_NAMES = (
     "row",
     "rows",
@@ -105,6 +106,19 @@ class Printer:
         self.texts = self.texts.parents
         self._indent -= 1
 
+    def function(self, name: str, parameters: list[str]) -> contextlib.AbstractContextManager[None]:
+        listed = ", ".join(parameters)
+        if len(name) + len(listed) > _LINE_WIDTH:
+            listed = "".join(f"\n    {parameter}," for parameter in parameters) + "\n"
+        return self.block(f"def {name}({listed}):")
+
+    @contextlib.contextmanager
+    def own_names(self) -> Iterator[None]:
+        """Names taken within are free again afterward."""
+        taken = self._taken.copy()
+        yield
+        self._taken = taken
+
     def fresh(self, stem: str) -> str:
         self._taken[stem] += 1
         count = self._taken[stem]
@@ -138,6 +152,14 @@ class Printer:
         self.line(f"{name} = {text}" + (f"  # {comment}" if comment else ""))
         self.texts[node] = name, ATOM
 
+    def bind(self, node: Node, call: str) -> None:
+        """As `assign`, but a value that is about to be named needs no variable before that."""
+        users = self._users[node]
+        if len(users) == 1 and users[0] is not None and users[0].op == "name":
+            self.texts[node] = call, ATOM
+        else:
+            self.assign(node, call)
+
     def define(self, nodes: Sequence[Node]) -> None:
         """Computes `nodes` here. One that is short and used once, by another of them, needs no variable."""
         here = set(nodes)
@@ -166,9 +188,7 @@ class Printer:
         for position, arg in enumerate(node.args):
             dtype = "bool" if arg.kind == Kind.BOOL else self.dtype(kind, node.level)
             # Brackets on the right keep the order of rounding, and comparisons must not chain.
-            tighter = (
-                0 if op.precedence is None else op.precedence + (position > 0 or op.precedence in (0, 5))
-            )
+            tighter = 0 if op.precedence is None else op.precedence + (position > 0 or op.precedence in (0, 5))
             operands.append(self.value(arg, dtype, tighter, bare=op.precedence is not None))
         return getattr(op, self.backend).format(*operands), ATOM if op.precedence is None else op.precedence
 

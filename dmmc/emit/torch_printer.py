@@ -6,8 +6,8 @@ alone, a chunk at a time, which bounds the memory.
 
 from __future__ import annotations
 
-from dmmc.emit.printer import Printer
-from dmmc.ir.nodes import COLUMN, Level, Node, ordered
+from dmmc.emit.printer import ATOM, Printer
+from dmmc.ir.nodes import COLUMN, Level, Node, operands, ordered
 from dmmc.ir.schedule import column_nodes
 
 
@@ -42,14 +42,10 @@ class TorchPrinter(Printer):
     def print_kernel(self) -> None:
         plan = self.plan
         inputs = [self.pointers[buffer] for buffer in self.kernel.buffers()]
-        with self.block(f"def {self.kernel.name}({', '.join(['grid', *inputs])}):"):
+        with self.function(self.kernel.name, ["grid", *inputs]):
             self.line(f'"""{self.kernel.summary}"""')
             self.define(plan.constant + plan.sample + plan.row + plan.setup)
-            self.line(
-                f"valid = {self.value(plan.valid)}.all()"
-                if plan.valid.op == "literal"
-                else f"valid = {self.value(plan.valid, precedence=9)}.all()"
-            )
+            self.line(f"valid = {self.value(plan.valid, precedence=ATOM)}.all()")
             results = []
             for output in plan.outputs:
                 buffer, name = output.buffer, self.pointers[output.buffer]
@@ -66,10 +62,8 @@ class TorchPrinter(Printer):
         plan = self.plan
         late = [plan.valid_after, *(value for output in plan.outputs for value in output.values)]
         inside = ordered(late, stop=lambda node: node in self.texts or node.op == "literal")
-        with self.block(
-            f"for chunk in grid.chunks({self.value(self.kernel.active)}, {self.kernel.columns}):"
-        ):
-            for node in dict.fromkeys(late + [arg for node in inside for arg in node.args]):
+        with self.block(f"for chunk in grid.chunks({self.value(self.kernel.active)}, {self.kernel.columns}):"):
+            for node in operands(inside, late):
                 if node in self.texts and node.level > Level.CONSTANT:
                     stem = node.data[0] if node.op == "name" else "v"
                     self.assign(node, f"grid.select({self.value(node)}, chunk)", stem)
@@ -78,13 +72,12 @@ class TorchPrinter(Printer):
                 for node in loop.reductions:
                     body = self.value(node.args[0])
                     if node.op == "pick":
-                        self.assign(node, f"lib.pick({body}, {self.value(node.args[1])})")
+                        self.bind(node, f"lib.pick({body}, {self.value(node.args[1])})")
                     else:
-                        self.assign(node, f"lib.row_{node.op}({body}, torch.{self.dtype_of(node)})")
+                        self.bind(node, f"lib.row_{node.op}({body}, torch.{self.dtype_of(node)})")
                 self.define(loop.after)
             if not plan.valid_after.equals(True):
-                self.line(f"valid = valid & {self.value(plan.valid_after, precedence=9)}.all()")
+                self.line(f"valid = valid & {self.value(plan.valid_after, precedence=ATOM)}.all()")
             for output in plan.outputs:
-                self.line(
-                    f"grid.put({self.pointers[output.buffer]}, chunk, [{', '.join(map(self.value, output.values))}])"
-                )
+                (value,) = output.values
+                self.line(f"grid.put({self.pointers[output.buffer]}, chunk, {self.value(value)})")

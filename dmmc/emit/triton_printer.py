@@ -7,53 +7,67 @@ have shape [ROWS, 1] and a column's [ROWS, COLUMNS].
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from dmmc.emit.printer import ATOM, Printer, Variant, offset
 from dmmc.ir.kernel import Output
-from dmmc.ir.nodes import Buffer, Level, Node, ordered
+from dmmc.ir.nodes import Buffer, Level, Node, operands, ordered
 from dmmc.ir.ops import Kind
-from dmmc.ir.schedule import Loop, column_nodes
+from dmmc.ir.schedule import Loop, Schedule, column_nodes
 
-SAMPLES_PER_PROGRAM = 128
+
+class Tile(NamedTuple):
+    """One program's share of the grid, and the registers that each of its threads may use on NVIDIA GPUs.
+
+    Told no limit, ptxas picks a low one to fit more threads, and spills to keep to it.
+    """
+
+    rows: int
+    columns: int
+    warps: int
+    registers: int
+
+
+TIME_TILE = Tile(rows=128, columns=0, warps=4, registers=255)
 
 
 def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
+def _tile(plan: Schedule, coefficients: int) -> Tile:
+    """The more values a row needs, the fewer rows a thread takes, so that they all stay in registers."""
+    if plan.loops:
+        columns = min(_power_of_two(plan.kernel.columns), 2048)
+        light = len(plan.row) + len(plan.setup) + 4 * coefficients < 100
+        return Tile(max(1, min(128, 512 // columns)), columns, 8 if columns > 1024 else 4, 128 if light else 255)
+    values = (len(plan.row) + 2 * coefficients) * (2 if plan.kernel.wide_rows else 1)
+    return Tile(1024 if values < 32 else 512 if values < 128 else 128, 0, 4, 128 if values < 128 else 255)
+
+
 class TritonPrinter(Printer):
     backend = "triton"
-    header = (
-        "import triton\nimport triton.language as tl\n\nfrom dmmc.runtime.support import for_triton as lib\n"
-    )
+    header = "import triton\nimport triton.language as tl\n\nfrom dmmc.runtime.support import for_triton as lib\n"
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
         plan = self.plan
         per_row = [node for node in ordered(plan.roots()) if node.level >= Level.ROW]
-        used = plan.roots() + [arg for node in per_row for arg in node.args]
+        used = operands(per_row, plan.roots())
         # The seed is read where it is used: a float64 table cannot hold it.
         self._direct = [
             n
-            for n in dict.fromkeys(used)
+            for n in used
             if n.op == "load" and n.level == Level.CONSTANT == n.data.level and n.args[0].op == "literal"
         ]
         self.coefficients = [
-            node
-            for node in dict.fromkeys(used)
-            if node.level < Level.ROW and node.op != "literal" and node not in self._direct
+            node for node in used if node.level < Level.ROW and node.op != "literal" and node not in self._direct
         ]
         self.per_sample = any(node.level == Level.SAMPLE for node in self.coefficients)
         self.time_buffers = self._read_by(ordered(self.coefficients))
         self.main_buffers = self._read_by(per_row + self._direct) + [output.buffer for output in plan.outputs]
 
-        # Tiles are sized to keep every thread's values in registers.
-        self.tile_columns = min(_power_of_two(self.kernel.columns), 2048) if plan.loops else 0
-        if plan.loops:
-            self.tile_rows = max(1, min(128, 1024 // self.tile_columns))
-            self.warps = 8 if self.tile_columns > 1024 else 4
-        else:
-            load = len(plan.row) * (2 if self.kernel.wide_rows else 1) + 4 * len(self.coefficients)
-            self.tile_rows, self.warps = 1024 if load < 120 else 512 if load < 240 else 128, 4
+        self.tile = _tile(plan, len(self.coefficients))
 
     def _read_by(self, nodes: list[Node]) -> list[Buffer]:
         read = {node.data for node in nodes if node.op == "load"}
@@ -83,9 +97,7 @@ class TritonPrinter(Printer):
             position = offset("sample" if buffer.level == Level.SAMPLE else "row", buffer.width, position)
         address = self.pointers[buffer] + ("" if position == "0" else f" + {position}")
         if index.level == Level.COLUMN:
-            mask = (
-                ", mask=in_columns, other=0" if buffer.level == Level.CONSTANT else ", mask=wanted, other=0"
-            )
+            mask = ", mask=in_columns, other=0" if buffer.level == Level.CONSTANT else ", mask=wanted, other=0"
         else:
             # A table's index is in range by construction, on padding too.
             mask = ", mask=inside, other=0" if buffer.level > Level.CONSTANT else ""
@@ -97,13 +109,14 @@ class TritonPrinter(Printer):
     def print_kernel(self) -> None:
         self._in_time_kernel = True
         if self.coefficients:
-            self._print_time_kernel()
+            with self.own_names():
+                self._print_time_kernel()
         self._in_time_kernel = False
         pointers = [self.pointers[buffer] for buffer in self.main_buffers]
         sizes = ["ROWS: tl.constexpr", "ALIGNED: tl.constexpr"]
         parameters = [*pointers, "coefficients_ptr", "faults_ptr", "rows", "sites", "samples", *sizes]
         self.line("@triton.jit")
-        with self.block(f"def {self.kernel.name}({', '.join(parameters)}):"):
+        with self.function(self.kernel.name, parameters):
             self.line(f'"""{self.kernel.summary}"""')
             self.line("start = tl.program_id(0).to(tl.int64) * ROWS")
             self.line(f"lane = tl.arange(0, ROWS){'[:, None]' if self.plan.loops else ''}")
@@ -113,7 +126,7 @@ class TritonPrinter(Printer):
                 self.line("sample = lib.sample_of(start, lane, sites, samples, ALIGNED)")
             self.define(self._direct)
             for number, node in enumerate(self.coefficients):
-                place = offset(str(number), 1, "0") if not self.per_sample else f"{number} * samples + sample"
+                place = f"{number} * samples + sample" if self.per_sample else str(number)
                 text = f"tl.load(coefficients_ptr + {place})"
                 if node.kind == Kind.BOOL:
                     text = f"lib.per_row({text}, row) != 0"
@@ -124,9 +137,9 @@ class TritonPrinter(Printer):
     def _print_time_kernel(self) -> None:
         parameters = [*(self.pointers[buffer] for buffer in self.time_buffers), "coefficients_ptr", "samples"]
         self.line("@triton.jit")
-        with self.block(f"def {self.kernel.name}_coefficients({', '.join(parameters)}):"):
+        with self.function(f"{self.kernel.name}_coefficients", parameters):
             self.line('"""What depends on time alone, in float64, once per sample."""')
-            size = SAMPLES_PER_PROGRAM
+            size = TIME_TILE.rows
             self.line(f"sample = tl.program_id(0).to(tl.int64) * {size} + tl.arange(0, {size})")
             self.line("inside = sample < samples")
             self.define([node for node in ordered(self.coefficients) if node.op != "literal"])
@@ -152,9 +165,7 @@ class TritonPrinter(Printer):
             self._require(plan.valid_after, "live")
             for output in plan.row_outputs():
                 pairs = zip(output.values, output.idle_values, strict=True)
-                chosen = [
-                    f"tl.where(live, {self.value(a)}, {self.value(b, self.dtype_of(a))})" for a, b in pairs
-                ]
+                chosen = [f"tl.where(live, {self.value(a)}, {self.value(b, self.dtype_of(a))})" for a, b in pairs]
                 self._store_row(output, chosen)
         with self.block("else:"):
             for output in plan.outputs:
@@ -162,7 +173,7 @@ class TritonPrinter(Printer):
                     self._store_row(output, [self.value(value) for value in output.idle_values])
                 else:
                     with self.block(self._column_loop()):
-                        self._print_column_index("block")
+                        self._print_column_index("block", loads=False)
                         self._store_columns(output, "0.0")
 
     def _require(self, condition: Node, rows: str) -> None:
@@ -173,32 +184,29 @@ class TritonPrinter(Printer):
         pointer = self.pointers[output.buffer]
         for entry, text in enumerate(values):
             if output.buffer.level == Level.CONSTANT:
-                self.line(
-                    f"lib.store({pointer} + tl.program_id(0), tl.sum(tl.where(inside, {text}, 0.0)), True)"
-                )
+                self.line(f"lib.store({pointer} + tl.program_id(0), tl.sum(tl.where(inside, {text}, 0.0)), True)")
             else:
-                self.line(
-                    f"lib.store({pointer} + {offset('row', output.buffer.width, str(entry))}, {text}, inside)"
-                )
+                self.line(f"lib.store({pointer} + {offset('row', output.buffer.width, str(entry))}, {text}, inside)")
 
     def _store_columns(self, output: Output, text: str) -> None:
         address = f"{self.pointers[output.buffer]} + row * {self.kernel.columns} + column"
         self.line(f"lib.store({address}, {text}, inside & in_columns)")
 
     def _column_loop(self) -> str:
-        return f"for block in range({-(-self.kernel.columns // self.tile_columns)}):"
+        return f"for block in range({-(-self.kernel.columns // self.tile.columns)}):"
 
-    def _print_column_index(self, block: str) -> None:
-        self.line(f"column = {block} * {self.tile_columns} + tl.arange(0, {self.tile_columns})[None, :]")
+    def _print_column_index(self, block: str, loads: bool = True) -> None:
+        self.line(f"column = {block} * {self.tile.columns} + tl.arange(0, {self.tile.columns})[None, :]")
         self.line(f"in_columns = column < {self.kernel.columns}")
-        self.line("wanted = live & in_columns")
+        if loads:
+            self.line("wanted = live & in_columns")
 
     def _print_loop(self, loop: Loop) -> None:
-        work, blocks = self.variant.work, _power_of_two(-(-self.kernel.columns // self.tile_columns))
+        work, blocks = self.variant.work, _power_of_two(-(-self.kernel.columns // self.tile.columns))
         names = {node: self.fresh(f"row_{node.op}") for node in loop.reductions}
         neutral = {"sum": "0.0", "pick": "0.0", "peak": 'float("-inf")'}
         for node, name in names.items():
-            width, dtype = (blocks, "float64") if node.op == "pick" else (self.tile_columns, work)
+            width, dtype = (blocks, "float64") if node.op == "pick" else (self.tile.columns, work)
             self.line(f"{name} = tl.full([ROWS, {width}], {neutral[node.op]}, {_type(dtype)})")
         with self.block(self._column_loop()):
             self._print_column_index("block")
@@ -218,7 +226,7 @@ class TritonPrinter(Printer):
                 self._finish_pick(node, name)
             else:
                 reduced = f"tl.{'sum' if node.op == 'sum' else 'max'}({name}, 1, keep_dims=True)"
-                self.assign(node, self.cast(reduced, self.dtype_of(node)))
+                self.bind(node, self.cast(reduced, self.dtype_of(node)))
 
     def _finish_pick(self, node: Node, sums: str) -> None:
         """Finds the block from the blocks' sums, then the column within it."""
@@ -229,7 +237,7 @@ class TritonPrinter(Printer):
         weights = f"tl.where(wanted, {self.value(node.args[0])}, 0.0).to(tl.float64)"
         self.texts = self.texts.parents
         self.line(f"within, _ = lib.search({weights}, fraction)")
-        self.assign(node, f"tl.where(found < 0, -1, found * {self.tile_columns} + within).to(tl.int64)")
+        self.bind(node, f"tl.where(found < 0, -1, found * {self.tile.columns} + within).to(tl.int64)")
 
 
 def _type(dtype: str) -> str:

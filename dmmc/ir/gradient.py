@@ -37,8 +37,7 @@ def gradient(value: Node, upstream: Node, buffer: Buffer, entries: tuple[Node, .
         else:
             _pass_down(node, adjoint, adjoints, varying)
     return tuple(
-        total(where(equal(entry, index), total(terms), 0.0) for index, terms in loads.items())
-        for entry in entries
+        total(where(equal(entry, index), total(terms), 0.0) for index, terms in loads.items()) for entry in entries
     )
 
 

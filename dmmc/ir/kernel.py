@@ -69,16 +69,13 @@ class Kernel:
         return replace(
             self,
             outputs=tuple(
-                Output(out.buffer, tuple(map(image, out.values)), tuple(map(image, out.idle)))
-                for out in self.outputs
+                Output(out.buffer, tuple(map(image, out.values)), tuple(map(image, out.idle))) for out in self.outputs
             ),
             checks=tuple(replace(check, holds=image(check.holds)) for check in self.checks),
             active=image(self.active),
         )
 
-    def specialised(
-        self, outputs: Collection[str], given: Collection[str], shared: Collection[str]
-    ) -> Kernel:
+    def specialised(self, outputs: Collection[str], given: Collection[str], shared: Collection[str]) -> Kernel:
         """The kernel for one kind of launch.
 
         It writes `outputs` alone, inputs that are not `given` take their defaults, and `shared` ones have one
@@ -90,9 +87,7 @@ class Kernel:
                 return node
             if node.data.name not in given and node.data.default is not None:
                 return literal(node.data.default, node.kind)
-            return (
-                replace(node.data, level=Level.CONSTANT)[node.args[0]] if node.data.name in shared else node
-            )
+            return replace(node.data, level=Level.CONSTANT)[node.args[0]] if node.data.name in shared else node
 
         kernel = replace(self, outputs=tuple(out for out in self.outputs if out.buffer.name in outputs))
         kernel = kernel.mapped(rewrite(kernel.roots(), rule).__getitem__)

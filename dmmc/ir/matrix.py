@@ -61,9 +61,7 @@ class Matrix:
         """The lower factor of a semi-definite matrix. A direction with no variance gets a zero column."""
         factor = Matrix(self.size, lambda i, j: 0.0)
         for j in range(self.size):
-            left = [
-                self[i, j] - total(factor[i, k] * factor[j, k] for k in range(j)) for i in range(self.size)
-            ]
+            left = [self[i, j] - total(factor[i, k] * factor[j, k] for k in range(j)) for i in range(self.size)]
             # What is left of the variance below this share is rounding error.
             positive = left[j] > (0.0 if left[j] is self[j, j] else 1e-13 * abs(self[j, j]))
             factor.rows[j][j] = sqrt(where(positive, left[j], 0.0))

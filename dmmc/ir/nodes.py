@@ -159,9 +159,7 @@ def apply(op: str, *values: Value) -> Node:
     args = tuple(map(lift, values))
     kind = OPS[op].kind or Kind(max(arg.kind.value for arg in args))
     if Kind.FLOAT in (kind, *(arg.kind for arg in args)):
-        args = tuple(
-            literal(a.data, Kind.FLOAT) if (a.op, a.kind) == ("literal", Kind.INT) else a for a in args
-        )
+        args = tuple(literal(a.data, Kind.FLOAT) if (a.op, a.kind) == ("literal", Kind.INT) else a for a in args)
     if all(arg.op == "literal" for arg in args):
         try:
             return literal(OPS[op].value(*(arg.data for arg in args)), kind)
@@ -266,6 +264,11 @@ def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: F
             stack.append((node, True))
             stack.extend((arg, False) for arg in reversed(node.args))
     return result
+
+
+def operands(nodes: Iterable[Node], results: Iterable[Node]) -> list[Node]:
+    """What a block that computes `nodes` and yields `results` refers to, each once."""
+    return list(dict.fromkeys([*results, *(arg for node in nodes for arg in node.args)]))
 
 
 def rebuild(node: Node, args: tuple[Node, ...]) -> Node:

@@ -34,12 +34,8 @@ class Op:
     costly: bool = False
 
 
-def _operator(
-    spelling: str, precedence: int, value: Any, partials: Any = None, kind: Kind | None = None
-) -> Op:
-    return Op(
-        value, partials, kind, spelling, spelling, spelling, precedence, costly=value is operator.truediv
-    )
+def _operator(spelling: str, precedence: int, value: Any, partials: Any = None, kind: Kind | None = None) -> Op:
+    return Op(value, partials, kind, spelling, spelling, spelling, precedence, costly=value is operator.truediv)
 
 
 def _function(value: Any, derivative: Callable[[Any, Any], Any], torch: str, triton: str, numba: str) -> Op:
@@ -70,17 +66,13 @@ OPS: dict[str, Op] = {
     "exp": _function(math.exp, lambda y, x: y, "torch.exp", "tl.exp", "lib.exp"),
     "expm1": _function(math.expm1, lambda y, x: y + 1, "torch.expm1", "lib.expm1", "lib.expm1"),
     # eˣ − 1 − x, the Bregman divergence behind every jump loss, without its cancellation near 0.
-    "expm1mx": _function(
-        lambda x: math.expm1(x) - x, lambda y, x: y + x, "lib.expm1mx", "lib.expm1mx", "lib.expm1mx"
-    ),
+    "expm1mx": _function(lambda x: math.expm1(x) - x, lambda y, x: y + x, "lib.expm1mx", "lib.expm1mx", "lib.expm1mx"),
     "log": _function(math.log, lambda y, x: 1 / x, "torch.log", "tl.log", "lib.log"),
     "log1p": _function(math.log1p, lambda y, x: 1 / (1 + x), "torch.log1p", "lib.log1p", "lib.log1p"),
     "sqrt": _function(math.sqrt, lambda y, x: 0.5 / y, "torch.sqrt", "tl.sqrt", "math.sqrt"),
     "sin": _function(math.sin, lambda y, x: x.apply("cos"), "torch.sin", "tl.sin", "math.sin"),
     "cos": _function(math.cos, lambda y, x: -x.apply("sin"), "torch.cos", "tl.cos", "math.cos"),
-    "abs": Op(
-        abs, lambda y, x: ((x < 0).apply("where", -1.0, 1.0),), None, "abs({0})", "tl.abs({0})", "abs({0})"
-    ),
+    "abs": Op(abs, lambda y, x: ((x < 0).apply("where", -1.0, 1.0),), None, "abs({0})", "tl.abs({0})", "abs({0})"),
     "floor": Op(math.floor, None, Kind.FLOAT, "torch.floor({0})", "tl.floor({0})", "lib.floor({0})"),
     "truncate": Op(int, None, Kind.INT, "({0}).long()", "({0}).to(tl.int64)", "i64({0})"),
     # Its gradient selects too, where a product with 0 would let a NaN through; see `gradient`.

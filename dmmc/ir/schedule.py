@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from dmmc.ir.functions import every, where
 from dmmc.ir.kernel import Kernel, Output, needs_columns
-from dmmc.ir.nodes import REDUCTIONS, Level, Node, ordered
+from dmmc.ir.nodes import REDUCTIONS, Level, Node, operands, ordered
 from dmmc.ir.ops import OPS
 
 
@@ -102,7 +102,6 @@ def worth_keeping(loops: list[Loop]) -> list[Node]:
     costly: frozenset[Node] = frozenset()
     for loop in loops:
         fresh = column_nodes(loop.roots(), costly)
-        needed = loop.roots() + [arg for node in fresh for arg in node.args]
-        kept |= dict.fromkeys(node for node in needed if node in costly)
+        kept |= dict.fromkeys(node for node in operands(fresh, loop.roots()) if node in costly)
         costly |= {node for node in fresh if node.op in OPS and OPS[node.op].costly}
     return list(kept)

@@ -69,9 +69,7 @@ class Launcher:
             return {name: t if t.dtype == torch.float64 else t.to(device) for name, t in results.items()}
         batch, sites = shape[0], math.prod(shape[1:])
         if not batch * sites:
-            return {
-                name: torch.zeros(size, dtype=dtype, device=device) for name, (size, dtype) in layouts.items()
-            }
+            return {name: torch.zeros(size, dtype=dtype, device=device) for name, (size, dtype) in layouts.items()}
 
         backend = backend or self.backend
         inputs: dict[str, Any] = {}
@@ -119,9 +117,7 @@ class Launcher:
         single = {name: ((1, *size[1:]), dtype) for name, (size, dtype) in layouts.items()}
         results = []
         for i in range(shape[0]):
-            own = {
-                name: v[i : i + 1] if isinstance(v, Tensor) and v.ndim else v for name, v in inputs.items()
-            }
+            own = {name: v[i : i + 1] if isinstance(v, Tensor) and v.ndim else v for name, v in inputs.items()}
             results.append(self(kernel, (1, *shape[1:]), device, own | {"seed": own["seed"][0]}, single))  # type: ignore[index]
         return {name: torch.cat([result[name] for result in results]) for name in layouts}
 
@@ -140,7 +136,7 @@ class Launcher:
             raise Error(f"A value in {name} is at the very edge of its dtype's range. Use float64.")
         first = int(codes[codes > 0].min())
         check, place = variant.kernel.checks[first - 1], (codes == first).nonzero()[0].tolist()
-        value = inputs[check.subject]
+        value: Any = inputs[check.subject]
         if isinstance(value, Tensor):
             value = value[tuple(place[: value.ndim])].tolist()
         raise Error(check.message.format(value=value, place=f"at index {place}"))

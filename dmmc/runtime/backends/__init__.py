@@ -48,9 +48,7 @@ def choose(name: str, device_type: str) -> type[Compiled]:
     if name == "auto":
         name = {"cpu": "numba", "cuda": "triton" if has_triton else "torch"}.get(device_type, "torch")
     if name == "numba" and device_type != "cpu":
-        raise Error(
-            f"backend='numba' runs on the CPU, but the tensors are on {device_type}. Use backend='auto'."
-        )
+        raise Error(f"backend='numba' runs on the CPU, but the tensors are on {device_type}. Use backend='auto'.")
     if name == "triton" and not has_triton:
         raise Error("backend='triton' needs the triton package, which is not installed. Use backend='auto'.")
     launcher: type[Compiled] = importlib.import_module(f"{__name__}.on_{name}").Launch

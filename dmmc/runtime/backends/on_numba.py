@@ -53,29 +53,22 @@ class Launch(Compiled):
 
     def __init__(self, variant: Variant, device: torch.device) -> None:
         printer = NumbaPrinter(variant)
-        kernel, plan = variant.kernel, printer.plan
+        kernel, plan = printer.kernel, printer.plan
         self._compiled = _machine_code(f"{printer.header}\n\n{printer.source()}", kernel.name)
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._compiled.address)
-        self._cost = (
-            10 * kernel.columns * len(plan.loops) + (20 if kernel.wide_rows else 2) * len(plan.row) + 20
-        )
+        self._cost = 10 * kernel.columns * len(plan.loops) + (20 if kernel.wide_rows else 2) * len(plan.row) + 20
 
         buffers = kernel.buffers()
         self._tables = [buffer.data for buffer in buffers if buffer.data is not None]
-        self._inputs, words = [], [ctypes.c_int64] * len(JOB_FIELDS)
+        self._inputs = []
+        words: list[Any] = [ctypes.c_int64] * len(JOB_FIELDS)
         for buffer in buffers[: len(buffers) - len(self._tables)]:
             read: Any = (
-                Tensor.data_ptr
-                if buffer.level > Level.CONSTANT
-                else float
-                if buffer.kind == Kind.FLOAT
-                else int
+                Tensor.data_ptr if buffer.level > Level.CONSTANT else float if buffer.kind == Kind.FLOAT else int
             )
             self._inputs.append((buffer.name, read))
             words.append(ctypes.c_double if read is float else ctypes.c_int64)
-        self._outputs = [
-            (output.buffer.name, output.buffer.level == Level.CONSTANT) for output in kernel.outputs
-        ]
+        self._outputs = [(output.buffer.name, output.buffer.level == Level.CONSTANT) for output in kernel.outputs]
         words += [ctypes.c_char_p] * len(self._tables) + [ctypes.c_int64] * len(self._outputs)
         names = [*JOB_FIELDS, *(f"word_{number}" for number in range(len(JOB_FIELDS), len(words)))]
         self._job = type("Job", (ctypes.Structure,), {"_fields_": list(zip(names, words, strict=True))})
@@ -85,9 +78,7 @@ class Launch(Compiled):
         # Chunks do not depend on the number of threads, so neither does the rounding of a total.
         chunk = min(MAX_CHUNK, max(4, min(rows // 32, 2**24 // self._cost) & ~3, 4096 // self._cost & ~3))
         results = {
-            name: host.allocate((-(-rows // chunk),), torch.float64)
-            if summed
-            else host.allocate(*layouts[name])
+            name: host.allocate((-(-rows // chunk),), torch.float64) if summed else host.allocate(*layouts[name])
             for name, summed in self._outputs
         }
         job = self._job(

@@ -29,11 +29,7 @@ class Arguments:
         if buffer.data is not None:
             return self._tables[buffer]
         value = inputs[buffer.name]
-        return (
-            value
-            if isinstance(value, Tensor)
-            else torch.full((), value, dtype=torch.float64, device=self._device)
-        )
+        return value if isinstance(value, Tensor) else torch.full((), value, dtype=torch.float64, device=self._device)
 
 
 class Launch(Compiled):
@@ -53,8 +49,5 @@ class Launch(Compiled):
         with torch.autocast(self._device.type, enabled=False):
             valid, *results = self._function(Grid(batch, sites, self._device), *arguments)
         names = [output.buffer.name for output in self._kernel.outputs]
-        shaped = {
-            name: t.view(layouts[name][0]).to(layouts[name][1])
-            for name, t in zip(names, results, strict=True)
-        }
+        shaped = {name: t.view(layouts[name][0]).to(layouts[name][1]) for name, t in zip(names, results, strict=True)}
         return shaped if valid else None

@@ -50,8 +50,7 @@ class Grid:
     def select(self, value: Tensor, chunk: tuple[Tensor, ...]) -> Tensor:
         return self.spread(value)[chunk]
 
-    def put(self, target: Tensor, chunk: tuple[Tensor, ...], entries: list[Tensor]) -> None:
-        (value,) = entries
+    def put(self, target: Tensor, chunk: tuple[Tensor, ...], value: Tensor) -> None:
         target[chunk] = value.to(target.dtype)
 
 

@@ -32,9 +32,7 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 @intrinsic
 def pointer(_: Any, address: Any, element: Any) -> Any:
     """Unlike an array, a pointer is indexed with no test for negative indices, which would stop vectors."""
-    return _typed(
-        types.CPointer(element.dtype), (address, element), lambda b, to, value, _: b.inttoptr(value, to)
-    )
+    return _typed(types.CPointer(element.dtype), (address, element), lambda b, to, value, _: b.inttoptr(value, to))
 
 
 @intrinsic(prefer_literal=True)
@@ -68,9 +66,7 @@ def release(_: Any, memory: Any) -> Any:
 @intrinsic
 def claim(_: Any, counter: Any) -> Any:
     """Adds one to `counter[0]` atomically, and returns what it was."""
-    return _typed(
-        types.int64, (counter,), lambda b, to, address: b.atomic_rmw("add", address, to(1), "monotonic")
-    )
+    return _typed(types.int64, (counter,), lambda b, to, address: b.atomic_rmw("add", address, to(1), "monotonic"))
 
 
 @intrinsic
@@ -82,9 +78,7 @@ def where(context: Any, condition: Any, chosen: Any, other: Any) -> Any:
 @intrinsic
 def accumulate(_: Any, total: Any, term: Any) -> Any:
     """The one addition that may be reordered, so that sums vectorise while other rounding stays as written."""
-    return _typed(
-        total, (total, total), lambda b, _, *terms: b.fadd(*terms, flags=("reassoc", "nsz", "contract"))
-    )
+    return _typed(total, (total, total), lambda b, _, *terms: b.fadd(*terms, flags=("reassoc", "nsz", "contract")))
 
 
 @intrinsic
