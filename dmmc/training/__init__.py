@@ -1,0 +1,1 @@
+"""Conveniences for a first model: a training loop and a small network. Nothing else depends on them."""

@@ -1,0 +1,109 @@
+"""Reads training data, whether it is one array of samples or an iterable of batches."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dmmc.errors import Error
+from dmmc.ir.program import Site
+from dmmc.runtime import inputs
+
+# A preview is enough to estimate moments from, and small enough to copy in float64.
+_PREVIEW_NUMBERS = 2**22
+_PREVIEW_BATCHES = 512
+
+
+class Data:
+    """Checked data on a space, from a source that is read once for `preview` and `batches` together."""
+
+    def __init__(self, source: Any, site: Site) -> None:
+        self._source, self._site = source, site
+        self._samples: Tensor | None = None
+        if _is_array(source):
+            self._samples = self._checked(source)
+            self._head = [_subset(self._samples)]
+        elif isinstance(source, Iterable) and not isinstance(source, str | bytes | dict):
+            self._first_pass = self._one_pass()
+            self._head = list(_first_batches(self._first_pass))
+        else:
+            raise Error(
+                f"data must be a tensor, an array, a list or an iterable of batches, not "
+                f"{type(source).__name__}. Wrap a Dataset in a DataLoader."
+            )
+        if not self._head:
+            raise Error("data yields no batch. If it is an iterator, something has already used it up.")
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the shape of a sample differs between batches."""
+        return len({batch.shape[1:] for batch in self._head}) > 1
+
+    def preview(self) -> Tensor:
+        """All the samples, or some if there are many. Of ragged data, each site counts as a sample."""
+        if self.is_ragged:
+            return torch.cat([batch.flatten(0, -2 if self._site.d else -1) for batch in self._head])
+        return torch.cat(self._head)
+
+    def batches(self, size: int) -> Iterator[Tensor]:
+        """Random batches of `size` from an array, or an iterable's own, for as long as it starts again."""
+        while self._samples is not None:
+            yield self._samples[torch.randint(len(self._samples), (size,), device=self._samples.device)]
+        yield from self._head
+        yield from self._first_pass
+        while True:
+            again = self._one_pass()
+            if (first := next(again, None)) is None:
+                return
+            yield first
+            yield from again
+
+    def _one_pass(self) -> Iterator[Tensor]:
+        for batch in self._source:
+            if _holds_tensors(batch):
+                if len(batch) != 1:
+                    raise Error(
+                        f"A batch of data holds {len(batch)} tensors, but one is modelled. Leave out "
+                        "the others, or pass them as net_kwargs to model.loss in a loop of your own."
+                    )
+                (batch,) = batch
+            yield self._checked(batch)
+
+    def _checked(self, value: Any) -> Tensor:
+        x = inputs.tensor(value, "data", torch.float64).detach()
+        if not x.numel():
+            raise Error(f"data is empty: it has shape {list(x.shape)}.")
+        inputs.site_shape(x.shape, self._site, "data")
+        return inputs.states(x, self._site, "data")
+
+
+def _holds_tensors(value: Any) -> bool:
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    return isinstance(first, Tensor) and first.ndim > 0
+
+
+def _is_array(source: Any) -> bool:
+    """A list of tensors, such as `list(loader)`, is a list of batches. Any other list holds samples."""
+    if isinstance(source, list | tuple):
+        return not (source and (_holds_tensors(source) or _holds_tensors(source[0])))
+    return hasattr(source, "__array__")
+
+
+def _subset(samples: Tensor) -> Tensor:
+    most = max(1, _PREVIEW_NUMBERS // samples[0].numel())
+    if len(samples) <= most:
+        return samples
+    chosen = torch.randint(len(samples), (most,), generator=torch.Generator().manual_seed(0), device="cpu")
+    return samples[chosen]
+
+
+def _first_batches(batches: Iterator[Tensor]) -> Iterator[Tensor]:
+    numbers = 0
+    for batch in itertools.islice(batches, _PREVIEW_BATCHES):
+        yield batch
+        if (numbers := numbers + batch.numel()) >= _PREVIEW_NUMBERS:
+            return

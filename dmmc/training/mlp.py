@@ -1,0 +1,107 @@
+"""`MLP`: a small default network for vectors and short token sequences."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dmmc.errors import Error
+from dmmc.runtime import inputs
+from dmmc.runtime.model import Model
+from dmmc.training.arguments import require_counts, require_model
+from dmmc.training.baselines import GaussianBaseline, TokenBaseline
+from dmmc.training.batches import Data
+
+MAX_SIZE = 1024
+# Ratios are read off a full transition matrix for each sample.
+MAX_RATIO_STATES = 128
+_MOST_BLUR = 0.1
+_FREQUENCIES = (0.125, 0.25, 0.5, 1.0, 2.0)
+
+
+class MLP(nn.Module):
+    """A residual perceptron `net(x, t)` for samples shaped like those of `data`, and for `model.predict`.
+
+    It starts as the exact network for independent sites with the data's moments, or token frequencies, and
+    learns a correction of order 1. So the data needs no standardising.
+
+    Args:
+        data: As for `fit`. A sample has at most 1,024 numbers, where a token counts as one per state.
+        width: The size of the hidden layers. By default twice that of a sample, from 64 to 512.
+        depth: The number of residual blocks.
+    """
+
+    def __init__(self, model: Model, data: Any, *, width: int | None = None, depth: int = 3) -> None:
+        super().__init__()
+        require_model(model)
+        source = Data(data, model.site)
+        if source.is_ragged:
+            raise Error("MLP needs samples of one shape, but the batches of data differ past their first axis.")
+        samples = source.preview()
+        _check_size(model, samples)
+        self.site, self.sample_shape = model.site, samples.shape[1:]
+
+        baseline = TokenBaseline if model.site.states else GaussianBaseline
+        self.baseline = baseline(model.launch, _natural(model, samples))
+        if not model.site.states:
+            _warn_if_blurred(model, samples)
+        width = min(max(64, 2 * self.baseline.size), 512) if width is None else width
+        require_counts(width=width, depth=depth)
+        self.first = nn.Linear(self.baseline.size + 2 * len(_FREQUENCIES), width)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.SiLU(), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width)) for _ in range(depth)
+        )
+        self.last = nn.Linear(width, self.baseline.size)
+        nn.init.zeros_(self.last.weight)
+        nn.init.zeros_(self.last.bias)
+        self.to(samples.device)
+
+    def forward(self, x: Tensor, t: Any) -> Tensor:
+        x = inputs.states(x, self.site, "x", self)
+        if not x.ndim or x.shape[1:] != self.sample_shape:
+            wanted = ", ".join(map(str, ["batch", *self.sample_shape]))
+            raise Error(f"This MLP was built for data of shape [{wanted}], not {list(x.shape)}.")
+        features, level, corrected = self.baseline(x, inputs.per_sample(t, len(x), "t"))
+        phases = level[:, None] * level.new_tensor(_FREQUENCIES)
+        hidden = self.first(torch.cat([features, phases.sin(), phases.cos()], dim=1).to(self.first.weight))
+        for block in self.blocks:
+            hidden = hidden + block(hidden)
+        return corrected(self.last(hidden))
+
+
+def _natural(model: Model, samples: Tensor) -> Tensor:
+    """The samples, checked, in the coordinate that the process's law is written in."""
+    sites = inputs.site_shape(samples.shape, model.site, "data")
+    layouts = {"origin": (samples.shape, torch.int64 if model.site.states else torch.float64)}
+    return model.launch("natural", sites, torch.device("cpu"), {"x0": samples}, layouts, "torch")["origin"]
+
+
+def _warn_if_blurred(model: Model, samples: Tensor) -> None:
+    """No network learns detail finer than the noise at t_min, whose default suits data of scale 1."""
+    noised = model.corrupt(samples, model.t_min, generator=torch.Generator().manual_seed(0))
+    clean, noised = _natural(model, samples), _natural(model, noised)
+    blur = ((noised - clean).var(0, correction=0) / clean.var(0, correction=0)).sqrt()
+    worst = float(blur.where(clean.amax(0) > clean.amin(0), 0).max())
+    if worst > _MOST_BLUR:
+        warnings.warn(
+            f"At t_min = {model.t_min:g} the noise is {worst:.2g} times the data's spread, so samples "
+            "will lack detail. Compile with a smaller t_min, or scale the data up.",
+            stacklevel=3,
+        )
+
+
+def _check_size(model: Model, samples: Tensor) -> None:
+    states = model.site.states
+    if (size := samples[0].numel() * (states or 1)) > MAX_SIZE:
+        raise Error(
+            f"A sample of shape {list(samples.shape[1:])} on {model.site.space} is {size:,} numbers, "
+            f"past MLP's limit of {MAX_SIZE:,}. Use a network of your own, such as a U-Net or a transformer."
+        )
+    if model.predict == "log_ratio" and states > MAX_RATIO_STATES:
+        raise Error(
+            f"With predict='log_ratio' an MLP takes at most {MAX_RATIO_STATES} states, not {states}. "
+            "Use predict='data'."
+        )
