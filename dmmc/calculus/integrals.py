@@ -24,8 +24,8 @@ _LARGEST_POWER = 64
 def is_tame(expr: sp.Basic) -> bool:
     """Whether sympy can take `expr` as a polynomial without arithmetic on huge numbers, which no budget stops."""
     exponents = [power.exp for power in expr.atoms(sp.Pow)] + [power.args[0] for power in expr.atoms(sp.exp)]
-    factors = [term.as_coeff_Mul()[0] for exponent in exponents for term in sp.Add.make_args(exponent)]
-    return all(max(abs(factor.p), factor.q) <= _LARGEST_POWER for factor in factors)
+    numbers = sp.Tuple(*exponents).atoms(sp.Rational)
+    return all(max(abs(number.p), number.q) <= _LARGEST_POWER for number in numbers)
 
 
 def shortest(expr: sp.Expr) -> sp.Expr:
