@@ -1,0 +1,1 @@
+"""Shows a derivation: `appendix` builds one document, which `latex` and `terminal` render."""

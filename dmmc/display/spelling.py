@@ -1,0 +1,110 @@
+"""Spells names, numbers and Unicode mathematics for LaTeX and for a terminal.
+
+Whatever characters a user's name holds, it stays text: it can neither run a TeX command nor move a cursor.
+"""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from decimal import Context, Decimal
+
+import sympy as sp
+
+from dmmc.laws.base import Statement
+
+_SMALL = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi "
+    "chi psi omega"
+)
+_CAPITAL = "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
+_GREEK = dict(zip(f"{_SMALL} {_CAPITAL}".split(), "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ", strict=True))
+
+_MATH = {letter: f"\\{name} " for name, letter in _GREEK.items()} | {
+    "ε": r"\varepsilon ", "φ": r"\varphi ", "−": "-", "·": r"\cdot ", "×": r"\times ", "½": r"\tfrac12 ",
+    "∇": r"\nabla ", "∂": r"\partial ", "∫": r"\int ", "∑": r"\sum ", "∞": r"\infty ", "→": r"\to ",
+    "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≲": r"\lesssim ", "∝": r"\propto ", "∈": r"\in ", "‖": r"\,\|\,",
+    "…": r"\dots ", "′": "'", "²": "^2", "ᵀ": r"^\top ", "₀": "_0", "ℝ": r"\mathbb{R}", "𝔼": r"\mathbb{E}",
+    "𝔏": r"\mathfrak{L}", "ŝ": r"\hat s",
+}  # fmt: skip
+_ACCENTS = {"\N{COMBINING MACRON}": r"\bar ", "\N{COMBINING TILDE}": r"\tilde "}
+_WORDS = {"log": r"\log ", "exp": r"\exp ", "KL": r"\mathrm{KL}", "*": "^*", ":": r"\mathbin{:}"}
+
+_IN_MATH = {c: "\\" + c for c in "#$%&_{} "} | {
+    "\\": r"\backslash ", "^": r"\wedge ", "~": r"\sim ", "'": r"\prime ", "<": r"{<}", ">": r"{>}",
+}  # fmt: skip
+_IN_TEXT = {c: "\\" + c for c in "#$%&_{}"} | {c: f"${_IN_MATH.get(c, c)}$" for c in "\\^~<>|"}
+
+
+def written(source: str) -> Statement:
+    """Fixed mathematics, written once in Unicode with TeX's subscripts, for both renderers."""
+    latex = re.sub(r"(?<![a-zA-Z])(?:log|exp|KL)(?![a-zA-Z])|[*:]", lambda m: _WORDS[m[0]], source)
+    latex = re.sub(f"(.)([{''.join(_ACCENTS)}])", lambda m: _ACCENTS[m[2]] + m[1], latex)
+    latex = re.sub(r" (d[tyz])\b", r"\\,\1", latex).replace("   ", r"\qquad ")
+    latex = "".join(_MATH.get(character, character) for character in latex)
+    return Statement(latex.strip(), re.sub(r"(?<!\\)[{}]", "", source).replace("\\", ""))
+
+
+def name(given: str) -> Statement:
+    """`sigma_max` is σ with the subscript max, and `x0_1` is x with the subscripts 0 and 1."""
+    parts = re.fullmatch(r"([^\W\d_]+)(\d*)((?:_[^\W_]+)*)", given)
+    if parts is None:
+        return _word(given)
+    stem = _word(parts[1])
+    subscripts = [_word(part) for part in (parts[2], *parts[3].split("_")) if part]
+    if not subscripts:
+        return stem
+    return Statement(
+        f"{stem.latex}_{{{','.join(part.latex for part in subscripts)}}}",
+        f"{stem.text}_{','.join(part.text for part in subscripts)}",
+    )
+
+
+def _word(word: str) -> Statement:
+    word = _GREEK.get(word, word)
+    if word in _MATH and word.isalpha():
+        return Statement(_MATH[word].strip(), word)
+    if re.fullmatch("[a-zA-Z]|[0-9]+", word):
+        return Statement(word, word)
+    latex = "".join(_IN_MATH.get(c) or (c if _is_plain(c) else _as_math(c)) for c in word)
+    return Statement(rf"\mathrm{{{latex}}}", printable(word))
+
+
+def latex_text(sentence: str) -> str:
+    """A plain sentence, in the ASCII that pdflatex reads without extra packages."""
+    return "".join(_IN_TEXT.get(c) or (c if _is_plain(c) else f"${_as_math(c)}$") for c in sentence)
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _is_plain(character: str) -> bool:
+    return character.isascii() and character.isprintable()
+
+
+def _as_math(character: str) -> str:
+    if character in _MATH:
+        return f"{{{_MATH[character].strip()}}}"
+    base = unicodedata.normalize("NFKD", character)[0]
+    return base if base.isascii() and base.isalnum() else f"[U{{+}}{ord(character):04X}]"
+
+
+def decimal(number: sp.Rational) -> Statement | None:
+    """A non-negative number as a person would write it, or None if that is an integer or a fraction."""
+    p, q = int(number.p), int(number.q)
+    exact = Context(prec=60).divide(Decimal(p), Decimal(q)).normalize(Context(prec=60))
+    digits = len(exact.as_tuple().digits)
+    if q == 1:
+        wanted = p >= 10**7 and digits <= 3
+    elif q > 10**7:  # a float that stands for no short number
+        wanted, exact = True, exact.normalize(Context(prec=6))
+    else:
+        wanted = digits <= (1 if p == 1 else min(7, len(str(p)) + 2)) and (q % 5 == 0 or q > 16)
+    if not wanted:
+        return None
+    if -5 < exact.adjusted() < 7:
+        return Statement(f"{exact:f}", f"{exact:f}")
+    mantissa, exponent = f"{exact:e}".replace("+", "").split("e")
+    scale = "" if mantissa == "1" else rf"{mantissa} \times "
+    return Statement(f"{scale}10^{{{exponent}}}", f"{mantissa}e{exponent}")
