@@ -1,0 +1,90 @@
+"""The examples' real code, on tiny networks with random weights."""
+
+import re
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from matplotlib.image import imread
+
+diffusers = pytest.importorskip("diffusers")
+transformers = pytest.importorskip("transformers")
+
+WORDS = ["the", "cat", "sat", "on", "a", "mat"]
+
+
+def example(name):
+    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py")))
+
+
+def tiny_ddpm(folder, **schedule):
+    torch.manual_seed(0)
+    unet = diffusers.UNet2DModel(
+        sample_size=8,
+        block_out_channels=(8,),
+        down_block_types=("DownBlock2D",),
+        up_block_types=("UpBlock2D",),
+        layers_per_block=1,
+        norm_num_groups=4,
+    )
+    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler(**schedule)).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def tiny_bert(tmp_path):
+    torch.manual_seed(0)
+    folder, tokens = tmp_path / "bert", ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    config = transformers.DistilBertConfig(vocab_size=len(tokens), n_layers=1, n_heads=2, dim=16, hidden_dim=32)
+    transformers.DistilBertForMaskedLM(config).save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(tokens))
+    return str(folder)
+
+
+def test_ddpm_is_called_at_timesteps_that_have_the_noise_it_was_trained_on(tmp_path):
+    model, net = example("cifar10").load(tiny_ddpm(tmp_path))
+    calls = []
+    net.unet.register_forward_pre_hook(lambda _, arguments: calls.append(arguments[1].item()))
+    model.sample(net, (1, 3, 8, 8), steps=10, generator=torch.Generator().manual_seed(0))
+    assert (calls[0], calls[-1]) == pytest.approx((999, 0), abs=1e-3)
+
+    timesteps = torch.tensor([0, 10, 100, 500, 999])
+    clean = torch.zeros(5, dtype=torch.float64)
+    variance = (-2 * model.log_transition(clean, clean, (timesteps + 1) / 1000)).exp() / (2 * torch.pi)
+    trained_on = 1 - diffusers.DDPMScheduler().alphas_cumprod[timesteps].double()
+    torch.testing.assert_close(variance, trained_on, rtol=2e-3, atol=0)
+
+
+def test_cifar10_saves_a_grid(tmp_path):
+    output = tmp_path / "grid.png"
+    example("cifar10").main(["--model", tiny_ddpm(tmp_path), "--images=6", "--steps=3", "-o", str(output)])
+    assert imread(output).shape == (2 * 32, 3 * 32, 3)
+
+
+def test_cifar10_refuses_another_schedule(tmp_path):
+    with pytest.raises(SystemExit, match="linear schedule"):
+        example("cifar10").load(tiny_ddpm(tmp_path, beta_schedule="squaredcos_cap_v2"))
+
+
+def test_distilbert_fills_a_prompt_and_lowers_the_held_out_loss(tiny_bert, tmp_path, capsys):
+    text, tuned = tmp_path / "text.txt", tmp_path / "tuned"
+    text.write_text("the cat sat on a mat unknown " * 100)
+    options = ["--model", tiny_bert, "--text", str(text), "--prompt", "the [MASK] sat [MASK] a mat"]
+    example("distilbert").main([*options, "--length=6", "--steps=150", "--lr=1e-2", "-o", str(tuned)])
+    pretrained, fine_tuned = capsys.readouterr().out.split("Fine-tuned:")
+
+    word = "|".join(WORDS)
+    assert len(re.findall(f"the ({word}) sat ({word}) a mat", pretrained)) == 4
+    assert fine_tuned.count("the cat sat on a mat") == 4
+    before, after = map(float, re.search(r"(\S+) -> (\S+)", fine_tuned).groups())
+    assert after < before / 5
+
+    example("distilbert").main([*options, "--model", str(tuned), "--steps=0"])
+    assert capsys.readouterr().out.count("the cat sat on a mat") == 4
+
+
+def test_default_prose_repeats_no_paragraph():
+    paragraphs = example("distilbert").python_prose().split("\n\n")
+    assert len(set(paragraphs)) == len(paragraphs) > 300
