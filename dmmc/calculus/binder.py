@@ -38,6 +38,8 @@ class Binder(AddWithLimits):
         return self._renamed
 
     def _eval_subs(self, old: sp.Basic, new: sp.Basic) -> sp.Expr:
+        if isinstance(old, sp.FunctionClass):  # sympy's own method fails on one
+            return self.func(self.function.subs(old, new), *self.limits)
         # A rounded f(x) would not cancel f(x + z) as z → 0, and 2.0 would not index a table.
         return super()._eval_subs(old, without_floats(new) if isinstance(new, sp.Expr) else new)
 

@@ -10,7 +10,8 @@ import sympy as sp
 
 from dmmc.laws.base import Statement
 
-Side: TypeAlias = Statement | tuple[Statement, ...] | sp.Basic  # a line may break between the statements of a tuple
+# A line may break between the statements of a tuple.
+Side: TypeAlias = Statement | tuple[Statement, ...] | sp.Basic
 
 
 class Paragraph(NamedTuple):

@@ -110,7 +110,7 @@ def width(side: Any) -> float:
 def _render(document: Document, heading: str, equations: str, prose: Callable[[str], str]) -> str:
     sections = []
     for section in document.sections:
-        lines = [heading % section.title]
+        lines = [heading % prose(section.title)]
         for run in section.runs():
             if isinstance(run, Paragraph):
                 lines.append("".join(prose(p) if isinstance(p, str) else f"${p.latex}$" for p in run.parts))

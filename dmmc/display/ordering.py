@@ -37,11 +37,10 @@ def terms(total: sp.Expr) -> list[sp.Expr]:
     ordered = sorted(total.as_ordered_terms(), key=_term_rank)
     if not is_negative(ordered[0]):
         return ordered
-    leaders = [
-        term
-        for term in ordered
-        if not is_negative(term) and (_term_rank(term) == _term_rank(ordered[0]) or not total.has(sp.Derivative))
-    ]
+    # Moved to the front, Σ g(y) would seem to reach over the terms after it.
+    in_any_order = not total.has(sp.Derivative, Over)
+    peers = [term for term in ordered if in_any_order or _term_rank(term) == _term_rank(ordered[0])]
+    leaders = [term for term in peers if not is_negative(term)]
     return leaders[:1] + [term for term in ordered if term not in leaders[:1]]
 
 

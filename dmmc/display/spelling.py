@@ -34,13 +34,16 @@ _IN_MATH = {c: "\\" + c for c in "#$%&_{} "} | {
     "\\": r"\backslash ", "^": r"\wedge ", "~": r"\sim ", "'": r"\prime ", "<": r"{<}", ">": r"{>}",
 }  # fmt: skip
 _IN_TEXT = {c: "\\" + c for c in "#$%&_{}"} | {c: f"${_IN_MATH.get(c, c)}$" for c in "\\^~<>|"}
+_IN_TEXT["é"] = r"\'e"
 
 
 def written(source: str) -> Statement:
     """Fixed mathematics, written once in Unicode with TeX's subscripts, for both renderers."""
-    latex = re.sub(r"(?<![a-zA-Z])(?:log|exp|KL)(?![a-zA-Z])|[*:]", lambda m: _WORDS[m[0]], source)
+    latex = re.sub(r"exp\((.*∫.*)\)$", r"exp\\left(\1\\right)", source)
+    latex = re.sub(r"_{([a-z]{2,})}", r"_{\\mathrm{\1}}", latex)
+    latex = re.sub(r"(?<![a-zA-Z])(?:log|exp|KL)(?![a-zA-Z])|[*:]", lambda m: _WORDS[m[0]], latex)
     latex = re.sub(f"(.)([{''.join(_ACCENTS)}])", lambda m: _ACCENTS[m[2]] + m[1], latex)
-    latex = re.sub(r" (d[tyz])\b", r"\\,\1", latex).replace("   ", r"\qquad ")
+    latex = re.sub(r" (d[tyz])\b", r"\\,\1", latex)
     latex = "".join(_MATH.get(character, character) for character in latex)
     return Statement(latex.strip(), re.sub(r"(?<!\\)[{}]", "", source).replace("\\", ""))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -50,7 +51,11 @@ class Launcher:
     def __reduce__(self) -> tuple[Any, ...]:
         return Launcher, (self.program, self.backend)
 
-    def __call__(
+    def __call__(self, *arguments: Any, **options: Any) -> dict[str, Tensor]:
+        """`run`, kept out of `torch.compile`'s tracing. Doing so imports Dynamo, which is slow if it is not in use."""
+        return (_run_untraced if "torch._dynamo" in sys.modules else Launcher.run)(self, *arguments, **options)
+
+    def run(
         self,
         kernel: str,
         shape: tuple[int, ...],
@@ -65,7 +70,7 @@ class Launcher:
         """
         if device.type == "mps":
             # Coefficients need float64, which Apple GPUs lack.
-            results = self(kernel, shape, _CPU, given, layouts, backend)
+            results = self.run(kernel, shape, _CPU, given, layouts, backend)
             return {name: t if t.dtype == torch.float64 else t.to(device) for name, t in results.items()}
         batch, sites = shape[0], math.prod(shape[1:])
         if not batch * sites:
@@ -118,7 +123,7 @@ class Launcher:
         results = []
         for i in range(shape[0]):
             own = {name: v[i : i + 1] if isinstance(v, Tensor) and v.ndim else v for name, v in inputs.items()}
-            results.append(self(kernel, (1, *shape[1:]), device, own | {"seed": own["seed"][0]}, single))  # type: ignore[index]
+            results.append(self.run(kernel, (1, *shape[1:]), device, own | {"seed": own["seed"][0]}, single))  # type: ignore[index]
         return {name: torch.cat([result[name] for result in results]) for name in layouts}
 
     def _explain(
@@ -140,3 +145,6 @@ class Launcher:
         if isinstance(value, Tensor):
             value = value[tuple(place[: value.ndim])].tolist()
         raise Error(check.message.format(value=value, place=f"at index {place}"))
+
+
+_run_untraced = torch._disable_dynamo(Launcher.run)

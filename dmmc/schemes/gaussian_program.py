@@ -94,8 +94,11 @@ def _pace(
         times, ratios = times[: last + 1].copy(), ratios[: last + 1]
         times[-1] = times[-1] if needs_signal else numbers.flow.end_time
     # Steps crowd where data of unit scale has its detail; the logarithm still resolves every other scale.
-    progress = (1 / np.sqrt(1 + ratios) + 0.1 * np.log1p(1 / ratios) - 0.02 * np.log(ratios)).sum(axis=1)
-    progress = np.maximum.accumulate(progress) + 1e-6 * times / times[-1]
+    need = 0.5 * ratios / (1 + ratios) ** 1.5 + 0.1 / (1 + ratios) + 0.02
+    # The error of a step in one direction spills into the fainter ones, whose detail is still being drawn.
+    need = np.maximum.accumulate(need[:, ::-1], axis=1)[:, ::-1]
+    strides = ((need[1:] + need[:-1]) / 2 * np.maximum(-np.diff(np.log(ratios), axis=0), 0)).sum(axis=1)
+    progress = np.append(0, np.cumsum(strides)) + 1e-6 * times / times[-1]
     # The total variation between the laws from z₀ = 0 and from the worst z₀ within 1 of it.
     memory = tuple(math.erf(ratio / math.sqrt(8)) for ratio in ratios[:, 0])
     return Pace(tuple(times.tolist()), tuple(progress.tolist())), memory

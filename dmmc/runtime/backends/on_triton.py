@@ -23,7 +23,7 @@ _MAX_SITES = 2**31 - 2**12
 
 
 def build_options(tile: Tile, nvidia: bool) -> dict[str, int]:
-    return {"num_warps": tile.warps} | ({"maxnreg": tile.registers} if nvidia else {})
+    return {"num_warps": tile.warps, "enable_fp_fusion": True} | ({"maxnreg": tile.registers} if nvidia else {})
 
 
 class Launch(Compiled):

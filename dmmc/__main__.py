@@ -1,0 +1,5 @@
+"""`python -m dmmc`."""
+
+from dmmc.cli import main
+
+raise SystemExit(main())
