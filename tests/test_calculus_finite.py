@@ -27,7 +27,10 @@ CHAINS = {
     "mask and uniform": (2 * delta(y, 1) + t * (1 - delta(y, 1)), lambda i, j: 2 if j == 1 else TIME),
     "singular diagonal": (1 / abs(x - y), lambda i, j: 1 / abs(i - j)),
     "singular under Min": (sp.Min(1, 2 / (x - y) ** 2), lambda i, j: min(1, 2 / (i - j) ** 2)),
-    "singular at the special state": (sp.Piecewise((1 / x, sp.Eq(y, 0)), (0, True)), lambda i, j: 1 / i if j == 0 else 0),
+    "singular at the special state": (
+        sp.Piecewise((1 / x, sp.Eq(y, 0)), (0, True)),
+        lambda i, j: 1 / i if j == 0 else 0,
+    ),
     "birth and death": (
         2 * delta(y, x + 1) + x * delta(y, x - 1),
         lambda i, j: 2 * (j == i + 1) + i * (j == i - 1),

@@ -40,9 +40,7 @@ def within_budget(work: Callable[[], Result], calls: int = 400_000) -> Result | 
 
 def _can_interrupt(frame: FrameType, entry: FrameType | None) -> bool:
     """A finaliser would swallow the interruption, and an import would be left half done."""
-    if frame.f_code.co_flags & inspect.CO_GENERATOR or not frame.f_globals.get("__name__", "").startswith(
-        "sympy"
-    ):
+    if frame.f_code.co_flags & inspect.CO_GENERATOR or not frame.f_globals.get("__name__", "").startswith("sympy"):
         return False
     caller: FrameType | None = frame
     while caller is not None and caller is not entry:

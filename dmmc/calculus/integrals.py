@@ -44,9 +44,7 @@ def agree(first: sp.Expr, second: sp.Expr, points: Mapping[sp.Symbol, Any]) -> b
     except Error:
         return False
     known = np.isfinite(b)
-    return bool(
-        known.any() and np.allclose(a[known], b[known], rtol=1e-7, atol=1e-11 * np.median(abs(b[known])))
-    )
+    return bool(known.any() and np.allclose(a[known], b[known], rtol=1e-7, atol=1e-11 * np.median(abs(b[known]))))
 
 
 def with_stand_ins(expr: Any) -> Any:
@@ -97,9 +95,7 @@ def _by_inspection(integrand: sp.Expr, x: sp.Symbol) -> sp.Expr | None:
     constant, rest = integrand.as_independent(x, as_Add=False)
     if not integrand.has(x):
         return integrand * x
-    factors = sp.Mul.make_args(
-        sp.powsimp(rest, combine="exp").replace(sp.exp, lambda u: sp.exp(sp.expand_mul(u)))
-    )
+    factors = sp.Mul.make_args(sp.powsimp(rest, combine="exp").replace(sp.exp, lambda u: sp.exp(sp.expand_mul(u))))
     for factor in factors:
         base, exponent = factor.as_base_exp()
         if isinstance(factor, sp.tan):

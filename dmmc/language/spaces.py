@@ -40,8 +40,7 @@ class Space:
 
         self.xs, self.ys, self.x0s = map(coordinates, ("x", "y", "x0"))
         self.x, self.y, self.x0 = (
-            symbols[0] if d is None else sp.ImmutableMatrix(symbols)
-            for symbols in (self.xs, self.ys, self.x0s)
+            symbols[0] if d is None else sp.ImmutableMatrix(symbols) for symbols in (self.xs, self.ys, self.x0s)
         )
 
 

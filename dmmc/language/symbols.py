@@ -48,9 +48,7 @@ class Parameter(sp.Symbol):
                 "or an expression in dmmc.t and other parameters."
             )
         if value.has(t):
-            return Schedule(
-                sp.core.symbol.Str(name), sp.Lambda(_SCHEDULE_TIME, value.subs(t, _SCHEDULE_TIME)), t
-            )
+            return Schedule(sp.core.symbol.Str(name), sp.Lambda(_SCHEDULE_TIME, value.subs(t, _SCHEDULE_TIME)), t)
         number = with_values(value).evalf()
         if not (number.is_Number and number.is_finite):
             raise Error(f"{label} has the value {value}, which is not a real, finite number.")
@@ -93,9 +91,7 @@ class Schedule(sp.Expr):
     def written_out(self) -> sp.Expr:
         """The definition at this time; schedules that it is built from stay named."""
         definition = self.args[1]
-        return definition.expr.diff((definition.variables[0], self.order)).subs(
-            definition.variables[0], self.time
-        )
+        return definition.expr.diff((definition.variables[0], self.order)).subs(definition.variables[0], self.time)
 
     def doit(self, **hints: Any) -> sp.Expr:
         return self.written_out().doit(**hints)

@@ -54,9 +54,7 @@ def validate(terms: Terms) -> None:
         if isinstance(space, Positive):
             _check_stays_positive(terms, points)
     if not noisy:
-        raise Error(
-            "The generator has no noise: give a diffusion, a volatility or a jump rate that is not zero."
-        )
+        raise Error("The generator has no noise: give a diffusion, a volatility or a jump rate that is not zero.")
 
 
 def check_symbols(expr: Any, name: str, space: Space, allowed: tuple[sp.Symbol, ...]) -> None:
@@ -65,9 +63,7 @@ def check_symbols(expr: Any, name: str, space: Space, allowed: tuple[sp.Symbol, 
         if isinstance(symbol, Parameter):
             continue
         if symbol in space.ys + space.x0s:
-            raise Error(
-                f"{name} depends on {symbol}: E.y belongs in jump alone, and E.x0 in no term. Use E.x."
-            )
+            raise Error(f"{name} depends on {symbol}: E.y belongs in jump alone, and E.x0 in no term. Use E.x.")
         if symbol.name == "t":
             fix = "Use dmmc.t for time."
         elif symbol.name[0] in "xy":
@@ -127,9 +123,7 @@ def _check_diffusion(terms: Terms, points: Points) -> bool:
     scale = np.where(scale > 0, scale, 1)
     scaled = values / scale[:, :, None] / scale[:, None, :]
     skew = np.abs(scaled - scaled.transpose(0, 2, 1)).max(axis=(1, 2)) > 1e-6
-    _refuse_where(
-        skew, "diffusion is not symmetric{at}. For σ with D = σσᵀ, use volatility=.", terms.diffusion, points
-    )
+    _refuse_where(skew, "diffusion is not symmetric{at}. For σ with D = σσᵀ, use volatility=.", terms.diffusion, points)
     _refuse_where(
         np.linalg.eigvalsh(scaled)[:, 0] < -1e-9,
         "diffusion is not positive semi-definite: it has a negative eigenvalue{at}.",
@@ -150,16 +144,12 @@ def _check_chain(terms: Terms, space: Finite) -> bool:
     for entry in jump.atoms(Entry):
         for index, size in zip(entry.indices, entry.table.array.shape, strict=True):
             if index in (space.x, space.y) and size != n:
-                raise Error(
-                    f"Table {entry.table.name!r} has shape {entry.table.array.shape}, for {n} states."
-                )
+                raise Error(f"Table {entry.table.name!r} has shape {entry.table.array.shape}, for {n} states.")
     named_states = {0, 1, n - 1}
     for test in jump.atoms(sp.KroneckerDelta, sp.Eq):
         for state in (arg for arg in test.args if arg.is_Integer and {space.x, space.y} & set(test.args)):
             if not 0 <= state < n:
-                raise Error(
-                    f"jump names the state {state}, which is outside {space}: states are 0 to {n - 1}."
-                )
+                raise Error(f"jump names the state {state}, which is outside {space}: states are 0 to {n - 1}.")
             named_states.add(int(state))
 
     def some_states(most: int) -> np.ndarray:

@@ -80,9 +80,5 @@ def _inverses(forward: sp.Expr, x: sp.Symbol) -> list[sp.Expr]:
         return [right]
     unknown = sp.Dummy()
     equation = left.subs(x, unknown) - right
-    roots = (
-        within_budget(lambda: sp.solve(equation, unknown, check=False, simplify=False))
-        if is_tame(left)
-        else None
-    )
+    roots = within_budget(lambda: sp.solve(equation, unknown, check=False, simplify=False)) if is_tame(left) else None
     return [root for root in roots or () if not root.has(sp.I, sp.LambertW)]

@@ -25,9 +25,7 @@ class GaussianLaw(Transition):
         if any(kink.has(*space.xs) for kink in generator.drift.atoms(*KINKS)):
             raise NoMatch("the drift is not smooth, and so not affine")
         self.is_scalar = space.d is None
-        self.changes = [
-            natural_coordinate(generator.diffusion[i, i], x, space) for i, x in enumerate(space.xs)
-        ]
+        self.changes = [natural_coordinate(generator.diffusion[i, i], x, space) for i, x in enumerate(space.xs)]
         self.is_image = any(change.forward != change.x for change in self.changes)
         self.flow = self._linear_flow(generator, space)
         self.rule = (
@@ -51,9 +49,7 @@ class GaussianLaw(Transition):
         origin = {change.x: change.inverse.subs(Z, 0) for change in self.changes}
 
         def at_origin(matrix: sp.Matrix) -> sp.ImmutableMatrix:
-            return sp.ImmutableMatrix(
-                matrix.applyfunc(lambda e: shortest(e.xreplace(origin)) if e.has(*xs) else e)
-            )
+            return sp.ImmutableMatrix(matrix.applyfunc(lambda e: shortest(e.xreplace(origin)) if e.has(*xs) else e))
 
         slope = sp.Matrix(size, size, lambda i, j: drift[i].diff(xs[j]) / slopes[j])
         flow = LinearFlow(at_origin(slope), at_origin(drift), at_origin(noise), generator.end_time)

@@ -52,9 +52,7 @@ def _interpolate(rate: sp.Expr, y: sp.Symbol, states: np.ndarray, n: int, end_ti
     residual, chosen = samples / scales, []
     while (errors := np.linalg.norm(residual, axis=0)).max() > 1e-10:
         if len(chosen) == MAX_TERMS:
-            raise NoMatch(
-                f"the rate is not a sum of at most {MAX_TERMS} schedules, each with its own targets"
-            )
+            raise NoMatch(f"the rate is not a sum of at most {MAX_TERMS} schedules, each with its own targets")
         chosen.append(int(errors.argmax()))
         direction = residual[:, chosen[-1]] / errors.max()
         residual -= np.outer(direction, direction @ residual)
@@ -63,6 +61,5 @@ def _interpolate(rate: sp.Expr, y: sp.Symbol, states: np.ndarray, n: int, end_ti
     weights = np.zeros((len(chosen), n))
     weights[:, states] = np.where(np.abs(shares) > 1e-13, shares, 0) * scales / scales[chosen, None]
     return [
-        Term(rate.subs(y, int(states[index])), Table(f"w_{k + 1}", weights[k])[y])
-        for k, index in enumerate(chosen)
+        Term(rate.subs(y, int(states[index])), Table(f"w_{k + 1}", weights[k])[y]) for k, index in enumerate(chosen)
     ]

@@ -24,9 +24,7 @@ _NODES = -np.cos(np.pi * np.arange(TERMS) / (TERMS - 1))
 _TO_CHEBYSHEV = np.linalg.inv(chebyshev.chebvander(_NODES, TERMS - 1))
 _INTEGRATE = chebyshev.chebvander(_NODES, TERMS) @ chebyshev.chebint(_TO_CHEBYSHEV, lbnd=-1)
 _INTEGRATE[0] = 0
-_TO_POWERS = np.array(
-    [np.pad(chebyshev.cheb2poly(row), (0, TERMS - 1 - k)) for k, row in enumerate(np.eye(TERMS))]
-)
+_TO_POWERS = np.array([np.pad(chebyshev.cheb2poly(row), (0, TERMS - 1 - k)) for k, row in enumerate(np.eye(TERMS))])
 
 
 def power_coefficients(values: np.ndarray) -> np.ndarray:
@@ -57,9 +55,7 @@ class Tabulation:
                     f"more than the limit of {MAX_PANELS} time panels. Smooth it, or lower its rates."
                 )
         if not (np.isfinite(self.shift).all() and np.isfinite(self.covariance).all()):
-            raise Error(
-                "The process grows past the range of float64 before the horizon. Shorten the horizon."
-            )
+            raise Error("The process grows past the range of float64 before the horizon. Shorten the horizon.")
 
     def _rates(self, times: np.ndarray) -> list[np.ndarray]:
         flow = self.flow
@@ -110,9 +106,7 @@ class Tabulation:
         if self.flow.is_coupled:
             coupling = np.einsum("p,ab,pbij->paibj", half[:, 0], _INTEGRATE, self.slope)
             system = np.eye(TERMS * size) - coupling.reshape(len(half), TERMS * size, -1)
-            self.local = np.linalg.solve(system, np.tile(np.eye(size), (TERMS, 1))[None]).reshape(
-                self.slope.shape
-            )
+            self.local = np.linalg.solve(system, np.tile(np.eye(size), (TERMS, 1))[None]).reshape(self.slope.shape)
         else:
             self.local = np.exp(exponent)[..., None] * np.eye(size)
         self.exponent = exponent + (np.cumsum(exponent[:, -1], axis=0) - exponent[:, -1])[:, None]
@@ -146,9 +140,7 @@ class Tabulation:
         times = np.clip(times, self.knots[0], self.knots[-1])
         panel = np.clip(np.searchsorted(self.knots, times, side="right") - 1, 0, len(self.knots) - 2)
         position = 2 * (times - self.knots[panel]) / np.diff(self.knots)[panel] - 1
-        return np.einsum(
-            "tn,tn...->t...", chebyshev.chebvander(position, TERMS - 1) @ _TO_CHEBYSHEV, values[panel]
-        )
+        return np.einsum("tn,tn...->t...", chebyshev.chebvander(position, TERMS - 1) @ _TO_CHEBYSHEV, values[panel])
 
     def pairs(self) -> np.ndarray:
         """[a, b] is the propagator from panel b's start to panel a's.

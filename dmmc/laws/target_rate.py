@@ -38,9 +38,7 @@ class TargetRateLaw(Transition):
     The flow's entries are m at each special state, then the time factor of each share's part of m.
     """
 
-    rule = (
-        "The rate depends on the target only, so a site keeps its start until it jumps, and then forgets it."
-    )
+    rule = "The rate depends on the target only, so a site keeps its start until it jumps, and then forgets it."
 
     def __init__(self, generator: Generator) -> None:
         space = generator.space
@@ -88,9 +86,7 @@ class TargetRateLaw(Transition):
         moments = self.flow.closed_form()
         assert moments is not None
         count = len(self.special)
-        rest = sp.Add(
-            *(m * share.profile for m, share in zip(moments.shift[count:], self.shares, strict=True))
-        )
+        rest = sp.Add(*(m * share.profile for m, share in zip(moments.shift[count:], self.shares, strict=True)))
         formulas = [Formula(r"\alpha_t", "α_t", moments.signal[0, 0])]
         formulas += [Formula(f"m_t({s})", f"m_t({s})", moments.shift[i]) for i, s in enumerate(self.special)]
         if count == self.space.n:

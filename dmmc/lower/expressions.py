@@ -113,9 +113,7 @@ class _Lowering:
             return self.value(expr)
         if expr.is_Mul:
             first, rest = expr.as_two_terms()
-            return self.increment(first) * self.value(rest) + self.value(
-                self.at_zero(first)
-            ) * self.increment(rest)
+            return self.increment(first) * self.value(rest) + self.value(self.at_zero(first)) * self.increment(rest)
         base, exponent = expr.as_base_exp()
         if not base.has(self.variable):
             return self.value(start) * fn.expm1(self.value(sp.log(base)) * self.increment(exponent))

@@ -93,11 +93,7 @@ class LoweredFlow:
         tolerance = np.array([0] + [1e-8] * (len(times) - 3) + [1e-4, 0])[:, None] * np.abs(scale)
         tolerance[0], tolerance[-1] = 1e-9 * np.abs(expected).max(axis=0), np.inf
         diagonal = found[:-1, : self.size**2 : self.size + 1]
-        return bool(
-            np.isfinite(found).all()
-            and (np.abs(found - expected) <= tolerance).all()
-            and (diagonal > 0).all()
-        )
+        return bool(np.isfinite(found).all() and (np.abs(found - expected) <= tolerance).all() and (diagonal > 0).all())
 
 
 def _values(nodes: list[Node], time: Node, number: float) -> list[float]:
@@ -114,8 +110,7 @@ def _values(nodes: list[Node], time: Node, number: float) -> list[float]:
 
 def _instant(parts: list[list[list[object]]], entry: Callable[..., Node]) -> Instant:
     signal, covariance, slope, noise = (
-        Matrix(len(rows), lambda i, j, rows=rows: entry(rows[i][j]))
-        for rows in (parts[k] for k in (0, 2, 3, 5))
+        Matrix(len(rows), lambda i, j, rows=rows: entry(rows[i][j])) for rows in (parts[k] for k in (0, 2, 3, 5))
     )
     shift, forcing = (tuple(entry(row[0]) for row in parts[k]) for k in (1, 4))
     return Instant(signal, shift, covariance, slope, forcing, noise)
@@ -139,8 +134,7 @@ class _Tables:
         )
         self.polynomials: dict[bytes, int] = {}
         self.parts = [
-            [[self._register(f[..., i, j]) for j in range(f.shape[-1])] for i in range(self.size)]
-            for f in functions
+            [[self._register(f[..., i, j]) for j in range(f.shape[-1])] for i in range(self.size)] for f in functions
         ]
         self.coefficients = table("polynomials", np.frombuffer(b"".join(self.polynomials)))
         if self.coupled:
@@ -158,9 +152,7 @@ class _Tables:
         """The panel, and the tabulated functions. In place of Φ stands the panel's own propagator, or log Φ."""
         time = fn.minimum(fn.maximum(time, self.numbers.knots[0]), self.numbers.knots[-1])
         panel = named("panel", fn.last_true(lambda index: self.knots[index] <= time, self.panels))
-        position = named(
-            "position", 2 * (time - self.knots[panel]) / (self.knots[panel + 1] - self.knots[panel]) - 1
-        )
+        position = named("position", 2 * (time - self.knots[panel]) / (self.knots[panel + 1] - self.knots[panel]) - 1)
 
         def entry(function: float | int) -> Node:
             if isinstance(function, float):
@@ -171,9 +163,7 @@ class _Tables:
 
     def _pair(self, to: Node, start: Node) -> Matrix:
         first = self.size**2 * (to * self.panels + start)
-        return Matrix(
-            self.size, lambda i, j: self.pairs[first + (i * self.size + j)] if self.linked[i, j] else 0.0
-        )
+        return Matrix(self.size, lambda i, j: self.pairs[first + (i * self.size + j)] if self.linked[i, j] else 0.0)
 
     def at(self, time: Node) -> Instant:
         panel, raw = self._locate(time)

@@ -57,9 +57,7 @@ class Calibration:
             alike = len({batch.shape[1] for batch in self._batches}) == 1
             units = torch.cat([(b if alike else b.flatten(0, 1)[:, None]).cpu() for b in self._batches])
             origin = self._natural(units, units.shape[:2], None)
-            self._sketch = (
-                Histogram.fit(origin, self._site.states) if self._site.states else Mixture.fit(origin)
-            )
+            self._sketch = Histogram.fit(origin, self._site.states) if self._site.states else Mixture.fit(origin)
             if not self.is_open:
                 self._batches = []
         return self._sketch

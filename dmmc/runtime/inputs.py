@@ -23,9 +23,7 @@ def tensor(value: Any, name: str, python_floats: torch.dtype | None = None) -> T
         return value
     try:
         array = np.array(value)
-        converted = torch.from_numpy(
-            array.astype(float) if array.dtype == object and value is not None else array
-        )
+        converted = torch.from_numpy(array.astype(float) if array.dtype == object and value is not None else array)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(
             f"{name} must be a tensor, an array or a list of numbers, not {type(value).__name__}: {error}"
@@ -65,9 +63,7 @@ def states(value: Any, site: Site, name: str, net: Any = None) -> Tensor:
         x = x.to(device=device, dtype=dtype if x.is_floating_point() else None)
     if site.states:
         if x.is_floating_point() or x.is_complex():
-            raise Error(
-                f"{name} is {x.dtype}, but the states of {site.space} are integers. Convert it with .long()."
-            )
+            raise Error(f"{name} is {x.dtype}, but the states of {site.space} are integers. Convert it with .long().")
         return x if x.dtype == torch.int64 else x.long()
     if x.dtype not in FLOATS:
         raise Error(
@@ -106,9 +102,7 @@ def per_sample(value: Any, batch: int, name: str) -> Time:
         return float(value)
     times = tensor(value, name, torch.float64)
     if times.shape not in ((), (1,), (batch,)) or times.is_complex():
-        raise Error(
-            f"{name} must be a number or have shape [{batch}], one per sample, not {list(times.shape)}."
-        )
+        raise Error(f"{name} must be a number or have shape [{batch}], one per sample, not {list(times.shape)}.")
     times = times if times.dtype in FLOATS[:2] else times.float()
     return times if times.shape == (batch,) else times.reshape(())
 

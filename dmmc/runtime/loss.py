@@ -34,9 +34,7 @@ class LossCall:
             layouts = {"total": ((), self.dtype)} if self.summed else {"values": (self.shape, self.dtype)}
         if gradient:
             layouts["gradient"] = out.shape, out.dtype
-        results = self.launcher(
-            self.kernel, self.shape, out.device, self.inputs | changed | {"out": out}, layouts
-        )
+        results = self.launcher(self.kernel, self.shape, out.device, self.inputs | changed | {"out": out}, layouts)
         return tuple(results[name] for name in layouts)
 
     def __call__(self, out: Tensor) -> Tensor:
@@ -59,9 +57,7 @@ class _Fused(torch.autograd.Function):
         value, *ctx.ready = call.run(out, value=True, gradient=call.summed)
         ctx.call = call
         # Saving the inputs lets autograd notice if one is overwritten before the backward pass.
-        ctx.names = [
-            name for name, v in call.inputs.items() if isinstance(v, Tensor) and not v.is_inference()
-        ]
+        ctx.names = [name for name, v in call.inputs.items() if isinstance(v, Tensor) and not v.is_inference()]
         ctx.save_for_backward(out, *(call.inputs.pop(name) for name in ctx.names))
         return value
 
@@ -99,11 +95,7 @@ def draw_times(
 
 
 def _check_covers(law: Any, t_min: float, horizon: float) -> None:
-    if (
-        not isinstance(law, Distribution)
-        or law.batch_shape + law.event_shape != ()
-        or law.support.is_discrete
-    ):  # type: ignore[union-attr]
+    if not isinstance(law, Distribution) or law.batch_shape + law.event_shape != () or law.support.is_discrete:  # type: ignore[union-attr]
         raise Error(f"times must be a continuous torch.distributions law of one number, not {law!r}.")
     margin = _UNCOVERED_ENDS * horizon
     probes = torch.linspace(t_min + margin, horizon - margin, 16)

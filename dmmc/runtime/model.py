@@ -32,9 +32,7 @@ class Model(torch.nn.Module):
 
     objective = "incoming"
 
-    def __init__(
-        self, program: Program, backend: str = "auto", reference: Distribution | None = None
-    ) -> None:
+    def __init__(self, program: Program, backend: str = "auto", reference: Distribution | None = None) -> None:
         super().__init__()
         self.program, self.site = program, program.site
         self.launch = Launcher(program, backend)
@@ -95,13 +93,9 @@ class Model(torch.nn.Module):
         if reduction not in ("mean", "sum", "none"):
             raise Error(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
         if (xt is not None and t is None) or (times is not None and t is not None):
-            raise Error(
-                "xt needs the time t at which it was drawn, and a fixed t leaves nothing for times to draw."
-            )
+            raise Error("xt needs the time t at which it was drawn, and a fixed t leaves nothing for times to draw.")
         if not callable(net) or not (weight is None or callable(weight)):
-            raise Error(
-                "net must be a callable net(x, t), given before the data, and weight a function of t."
-            )
+            raise Error("net must be a callable net(x, t), given before the data, and weight a function of t.")
         x0, shape = self._data(x0, "x0", net)
         mask = inputs.site_mask(mask, shape, x0.device)
         given: dict[str, Any] = {"x0": x0, "mask": mask, "weight": None, "scale": 1.0}
@@ -125,9 +119,7 @@ class Model(torch.nn.Module):
         out = net(given["xt"], inputs.network_time(given["t"], x0), **(net_kwargs or {}))
         out = inputs.network_output(out, x0, self.site)
         kernel = "integrand" if seed is None else "loss"
-        result = LossCall(
-            self.launch, kernel, shape, given, inputs.working_type(out, x0), reduction != "none"
-        )(out)
+        result = LossCall(self.launch, kernel, shape, given, inputs.working_type(out, x0), reduction != "none")(out)
         if self.training and self._calibration.is_open and self._reference is None:
             self._calibration.observe(x0, shape, mask)
         return result
@@ -180,9 +172,7 @@ class Model(torch.nn.Module):
         """A draw of x_t given x₀."""
         x0, shape = self._data(x0, "x0")
         t, mask = inputs.per_sample(t, shape[0], "t"), inputs.site_mask(mask, shape, x0.device)
-        return self._corrupt(
-            x0, shape, t, mask, seeds.draw(generator, shape[0], x0.device), keep_noise=False
-        )["xt"]
+        return self._corrupt(x0, shape, t, mask, seeds.draw(generator, shape[0], x0.device), keep_noise=False)["xt"]
 
     def log_transition(self, xt: Any, x0: Any, t: Any) -> Tensor:
         """log p(x_t | x₀) per site."""
@@ -202,13 +192,9 @@ class Model(torch.nn.Module):
             "xt": inputs.states_like(xt, x0, self.site, "xt"),
             "t": inputs.per_sample(t, shape[0], "t"),
         }
-        return LossCall(self.launch, "integrand", shape, given, inputs.working_type(out, x0), summed=False)(
-            out
-        )
+        return LossCall(self.launch, "integrand", shape, given, inputs.working_type(out, x0), summed=False)(out)
 
-    def step(
-        self, out: Any, xt: Any, t: Any, s: Any, *, mask: Any = None, generator: Generators = None
-    ) -> Tensor:
+    def step(self, out: Any, xt: Any, t: Any, s: Any, *, mask: Any = None, generator: Generators = None) -> Tensor:
         """One first-order backward step from t to s < t, given the network's output at t. To s = 0 it decodes."""
         xt, shape = self._data(xt, "xt")
         site, device, batch = self.site, xt.device, shape[0]
@@ -239,9 +225,7 @@ class Model(torch.nn.Module):
         layouts = {"xt": (x0.shape, x0.dtype)}
         if keep_noise:
             layouts["noise"] = x0.shape, inputs.working_type(x0)
-        drawn = self.launch(
-            "corrupt", shape, x0.device, {"x0": x0, "mask": mask, "t": t, "seed": seed}, layouts
-        )
+        drawn = self.launch("corrupt", shape, x0.device, {"x0": x0, "mask": mask, "t": t, "seed": seed}, layouts)
         inputs.within_half_range(drawn["xt"], self.site, mask)
         return drawn
 
@@ -267,10 +251,6 @@ class Model(torch.nn.Module):
             # A float dtype describes the network; tokens stay integers.
             found = dtype if dtype == torch.int32 else torch.int64
         elif found not in inputs.FLOATS:
-            raise Error(
-                f"dtype must be float32, float64, bfloat16 or float16 on {self.site.space}, not {found}."
-            )
+            raise Error(f"dtype must be float32, float64, bfloat16 or float16 on {self.site.space}, not {found}.")
         device = torch.empty(0, device=device).device
-        return Backward(
-            self.launch, shape, sites, device, found, known, inputs.site_mask(mask, sites, device)
-        )
+        return Backward(self.launch, shape, sites, device, found, known, inputs.site_mask(mask, sites, device))

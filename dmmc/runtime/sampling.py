@@ -67,15 +67,11 @@ class Backward:
         x = seeds.sample_from(reference, self.sites if per_site else self.shape, seed).reshape(self.shape)
         inside = (x >= 0) & (x < self.site.states) & (x % 1 == 0) if self.site.states else x > self.site.lower
         if not inside.all():
-            raise Error(
-                f"reference drew {x[~inside][0].item()}, outside {self.site.space}. Give a law on that space."
-            )
+            raise Error(f"reference drew {x[~inside][0].item()}, outside {self.site.space}. Give a law on that space.")
         x = x.to(self.state_type).to(self.device)
         if self.mask is None or self.known is None:
             return x
-        return torch.where(
-            self.mask if self.site.d is None else self.mask[..., None], x, self.known.to(x.dtype)
-        )
+        return torch.where(self.mask if self.site.d is None else self.mask[..., None], x, self.known.to(x.dtype))
 
     def start(self, calibration: Calibration, time: float, sketch_seed: Tensor, seed: Tensor) -> Tensor:
         origin = calibration.draw(self.sites, sketch_seed)
@@ -99,9 +95,7 @@ class Backward:
             "t": time,
             "seed": seed,
         }
-        return self.launcher("start", self.sites, self.device, given, {"xt": (self.shape, self.state_type)})[
-            "xt"
-        ]
+        return self.launcher("start", self.sites, self.device, given, {"xt": (self.shape, self.state_type)})["xt"]
 
     def run(
         self,
@@ -126,6 +120,4 @@ class Backward:
         return self._narrowed(x)
 
     def _narrowed(self, x: Tensor) -> Tensor:
-        return (
-            x if x.dtype == self.dtype else inputs.within_half_range(x.to(self.dtype), self.site, self.mask)
-        )
+        return x if x.dtype == self.dtype else inputs.within_half_range(x.to(self.dtype), self.site, self.mask)

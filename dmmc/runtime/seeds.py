@@ -31,13 +31,9 @@ def draw(generator: Generators, batch: int, device: torch.device, shape: tuple[i
             "Make one with torch.Generator().manual_seed(0)."
         )
     if len(generator) != batch:
-        raise Error(
-            f"generator lists {len(generator)} generators for a batch of {batch}. Give one per sample."
-        )
+        raise Error(f"generator lists {len(generator)} generators for a batch of {batch}. Give one per sample.")
     return (
-        torch.stack([draw(g, 1, device, shape) for g in generator], dim=-1)
-        if batch
-        else draw(None, 0, device, shape)
+        torch.stack([draw(g, 1, device, shape) for g in generator], dim=-1) if batch else draw(None, 0, device, shape)
     )
 
 

@@ -103,7 +103,5 @@ def _covariance(points: Tensor) -> Tensor:
 def _categorical(weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """`count` draws from each row. A state of zero weight is never drawn."""
     running = weights.cumsum(1)
-    fractions = torch.rand(
-        len(weights), count, generator=generator, dtype=torch.float64, device=weights.device
-    )
+    fractions = torch.rand(len(weights), count, generator=generator, dtype=torch.float64, device=weights.device)
     return torch.searchsorted(running, fractions * running[:, -1:], right=True)

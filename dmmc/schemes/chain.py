@@ -92,15 +92,11 @@ class ChainScheme:
         law = self._marginal(self.clock.exact, "t")
         drawn = named("drawn", self.states.draw(law.m, keep * law.alpha, uniform(0)), "-1 keeps the start")
         outputs = (row_output("xt", (fn.where(drawn < 0, origin, drawn),), (_X0,)),)
-        return self._kernel(
-            name, "Draws x_t from its transition law.", outputs, (*self.clock.from_zero, *checks), MASK
-        )
+        return self._kernel(name, "Draws x_t from its transition law.", outputs, (*self.clock.from_zero, *checks), MASK)
 
     def _log_transition(self) -> Kernel:
         law = self._marginal(self.clock.exact, "t")
-        value = fn.log(
-            self.states.mass(law.m, self.xt) + fn.where(fn.equal(self.xt, self.x0), law.alpha, 0.0)
-        )
+        value = fn.log(self.states.mass(law.m, self.xt) + fn.where(fn.equal(self.xt, self.x0), law.alpha, 0.0))
         checks = (*self.clock.from_zero, *self.x0_checks, *self.xt_checks)
         return self._kernel(
             "log_transition", "log p(x_t | x_0) per site.", (row_output("values", (value,)),), checks, MASK
@@ -119,12 +115,8 @@ class ChainScheme:
         m_x = named("m_x", self.states.mass(self.now.m, self.x))
         same = self.x_is_data & fn.equal(self.x, self.x0)
         p_x = named("p_x", m_x + fn.where(same, self.now.alpha, 0.0), "p(x | x0)")
-        divergence = (self._data_divergence if self.predict == "data" else self._ratio_divergence)(
-            m_x, p_x, same
-        )
-        outputs = loss_outputs(
-            named("integrand", rate * divergence, "the incoming form"), self.out, by_column=True
-        )
+        divergence = (self._data_divergence if self.predict == "data" else self._ratio_divergence)(m_x, p_x, same)
+        outputs = loss_outputs(named("integrand", rate * divergence, "the incoming form"), self.out, by_column=True)
         checks = (*self.clock.after_zero, *self.x0_checks, *self.xt_checks)
         active = self.working & (rate > 0) & (m_x > 0)
         return self._kernel("loss", "The incoming form per site, and its gradient.", outputs, checks, active)
@@ -165,13 +157,9 @@ class ChainScheme:
         states, (alpha, m, _) = self.states, self.now
         generic = states.is_possible(COLUMN) & ~fn.equal(COLUMN, self.x) & ~fn.equal(COLUMN, self.x0)
         ratio = states.mass(m, COLUMN) / p_x if self.x.op != "literal" else lift(0.0)
-        columns = column_sum(
-            fn.where(generic, self._bregman(fn.where(generic, self.out[COLUMN], 0.0), ratio), 0.0)
-        )
+        columns = column_sum(fn.where(generic, self._bregman(fn.where(generic, self.out[COLUMN], 0.0), ratio), 0.0))
         start = fn.where(same, 0.0, self.out[self.x0])
-        return columns + fn.where(
-            same, 0.0, self._bregman(start, (alpha + states.mass(m, self.x0, True)) / p_x)
-        )
+        return columns + fn.where(same, 0.0, self._bregman(start, (alpha + states.mass(m, self.x0, True)) / p_x))
 
     def _bregman(self, log_estimate: Node, ratio: Node) -> Node:
         """ŝ − r + r log(r/ŝ)."""
@@ -185,9 +173,7 @@ class ChainScheme:
         """Draws x_s by Bayes' rule from p(x_t | x_s) = α_{t|s} δ + m_{t|s}(x_t). It is exact for one site."""
         then = self._marginal(self.clock.s, "s")
         kept = named("kept", self.flow.between(self.clock.t, self.clock.s)[0][0, 0], "alpha_t / alpha_s")
-        gained = tuple(
-            named("gained", now - kept * before) for now, before in zip(self.now.m, then.m, strict=True)
-        )
+        gained = tuple(named("gained", now - kept * before) for now, before in zip(self.now.m, then.m, strict=True))
         step = self._data_step if self.predict == "data" else self._ratio_step
         active, xs = step(then, kept, gained)
         usable = Check(
@@ -214,9 +200,7 @@ class ChainScheme:
     def _ratio_step(self, then: Marginal, kept: Node, gained: Vector) -> tuple[Node, Node]:
         """Undoes φ_t = α_{t|s} φ_s + m_{t|s} Σφ. An inexact network can imply a negative φ_s, which counts as zero."""
         states, decoding = self.states, self.clock.s <= 0
-        terms, peak = self._softmax_terms(
-            states.is_possible(COLUMN) & ~fn.equal(COLUMN, self.x), least_peak=-80.0
-        )
+        terms, peak = self._softmax_terms(states.is_possible(COLUMN) & ~fn.equal(COLUMN, self.x), least_peak=-80.0)
         own, arrived = fn.exp(-peak), states.mass(gained, self.x)
         whole = named("whole", own + column_sum(terms))
         weights = terms

@@ -19,9 +19,7 @@ _FIRST_NOISE = 1e-5
 def chain_program(law: TargetRateLaw, site: Site, predict: str | None, t_min: float | None) -> Program:
     predict = "data" if predict is None else predict
     if predict not in PREDICTIONS:
-        raise Error(
-            f"predict={predict!r} does not apply to a finite chain. Use one of {', '.join(PREDICTIONS)}."
-        )
+        raise Error(f"predict={predict!r} does not apply to a finite chain. Use one of {', '.join(PREDICTIONS)}.")
     flow = LoweredFlow(law.flow)
     numbers = flow.numbers
     times = mesh(flow.end_time, numbers.singular)
@@ -45,9 +43,5 @@ def chain_program(law: TargetRateLaw, site: Site, predict: str | None, t_min: fl
     memory = np.append(1, np.exp(-exposure[:last]))
     if predict == "data":
         times[-1], memory[-1] = flow.end_time, np.exp(-exposure[-1])
-    pace = Pace(
-        tuple(times.tolist()), tuple((np.maximum.accumulate(progress) + 1e-9 * times / times[-1]).tolist())
-    )
-    return Program(
-        site, predict, flow.end_time, t_min, {k.name: k for k in kernels}, pace, tuple(memory.tolist())
-    )
+    pace = Pace(tuple(times.tolist()), tuple((np.maximum.accumulate(progress) + 1e-9 * times / times[-1]).tolist()))
+    return Program(site, predict, flow.end_time, t_min, {k.name: k for k in kernels}, pace, tuple(memory.tolist()))

@@ -25,14 +25,10 @@ class Clock:
         self.exact = named("t", fn.minimum(_T, end_time))
         self.t, self.s = named("t", fn.minimum(_T, last_time)), named("s", fn.minimum(_S, last_time))
         in_range = (_T >= 0) & (_T <= end_time * _ROUNDING)
-        self.from_zero = (
-            Check(in_range, "t", f"t = {{value}} is outside the time range [0, {end_time:g}]."),
-        )
+        self.from_zero = (Check(in_range, "t", f"t = {{value}} is outside the time range [0, {end_time:g}]."),)
         self.after_zero = (
             *self.from_zero,
-            Check(
-                _T > 0, "t", "t must be above 0, where the law is a single point. Use model.t_min or later."
-            ),
+            Check(_T > 0, "t", "t must be above 0, where the law is a single point. Use model.t_min or later."),
         )
         self.backward = (
             *self.after_zero,

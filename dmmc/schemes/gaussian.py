@@ -47,9 +47,7 @@ class GaussianScheme:
             self._noising("corrupt", z0, (self._inside("x0"),), self._load("x0")),
             self._noising("start", self._load("origin"), (), self._load("x0")),
             self._loss("loss", self._load("noise"), ()),
-            self._loss(
-                "integrand", self._implied_noise(self.now, self.factor), self._pair_checks(self.factor)
-            ),
+            self._loss("integrand", self._implied_noise(self.now, self.factor), self._pair_checks(self.factor)),
             self._step(),
             self._log_transition(),
             Kernel(
@@ -85,9 +83,7 @@ class GaussianScheme:
         return self._of_state(name, lambda g, x: g)
 
     def _declared(self, z: Vector) -> Vector:
-        return tuple(
-            lower(c.inverse, Z, value, self.parameters) for c, value in zip(self.changes, z, strict=True)
-        )
+        return tuple(lower(c.inverse, Z, value, self.parameters) for c, value in zip(self.changes, z, strict=True))
 
     def _contains(self, x: Vector) -> Node:
         return fn.every(
@@ -101,9 +97,7 @@ class GaussianScheme:
 
     def _has_density(self, factor: Matrix) -> Check:
         holds = fn.every(pivot > 0 for pivot in factor.pivots())
-        return Check(
-            holds, "t", "At t = {value} the noise has not reached every direction. Use a later time."
-        )
+        return Check(holds, "t", "At t = {value} the noise has not reached every direction. Use a later time.")
 
     def _pair_checks(self, factor: Matrix) -> tuple[Check, ...]:
         return self._has_density(factor), self._inside("x0"), self._inside("xt")
@@ -160,24 +154,18 @@ class GaussianScheme:
             return Linear(*(then.signal @ part for part in self.prediction.data))
         if self.predict != "flow":
             # With no signal left at t, a noise says nothing of z₀, and the neutral start stands in for it.
-            kept = (
-                [entry > _LEAST_SIGNAL_KEPT for entry in forward.pivots()] if forward.is_diagonal() else None
-            )
+            kept = [entry > _LEAST_SIGNAL_KEPT for entry in forward.pivots()] if forward.is_diagonal() else None
             early = self.clock.t < self.flow.last_time if self.flow.numbers.singular else True
             informed = [fn.every([k] if kept else []) & early for k in kept or forward.pivots()]
             back = Matrix(self.size, lambda i, j, back=back: fn.where(informed[j], back[i, j], 0.0))
         from_y, from_out = self.prediction.noise
-        return Linear(
-            back @ (Matrix.identity(self.size) - self.factor @ from_y), -back @ self.factor @ from_out
-        )
+        return Linear(back @ (Matrix.identity(self.size) - self.factor @ from_y), -back @ self.factor @ from_out)
 
     def _step(self) -> Kernel:
         """Draws z_s from the bridge between the predicted z₀ and z_t, which is exact in the affine part."""
         then, _ = self._moments(self.clock.s, "s")
         forward, back = self.flow.between(self.clock.t, self.clock.s)
-        link = (then.covariance @ forward.T @ self.factor.inverse().T).named(
-            "link", "Cov(z_s, noise_t | z_0)"
-        )
+        link = (then.covariance @ forward.T @ self.factor.inverse().T).named("link", "Cov(z_s, noise_t | z_0)")
         signal = self._signal_then(then, forward, back)
         from_state = (signal.first + link @ self.prediction.noise.first).named("from_state")
         from_out = (signal.second + link @ self.prediction.noise.second).named("from_out")
@@ -197,9 +185,7 @@ class GaussianScheme:
                 "its dtype. Check the network, and that `predict` names what it returns.",
             ),
         )
-        return Kernel(
-            "step", "One backward step from t to s.", (row_output("xs", xs, self._load("xt")),), checks, MASK
-        )
+        return Kernel("step", "One backward step from t to s.", (row_output("xs", xs, self._load("xt")),), checks, MASK)
 
     def _log_transition(self) -> Kernel:
         instant, factor = self._moments(self.clock.exact, "t")

@@ -22,9 +22,7 @@ _FIRST_NOISE = 2e-3
 def gaussian_program(law: GaussianLaw, site: Site, predict: str | None, t_min: float | None) -> Program:
     predict = "noise" if predict is None else predict
     if predict not in PREDICTIONS:
-        raise Error(
-            f"predict={predict!r} does not apply to a Gaussian law. Use one of {', '.join(PREDICTIONS)}."
-        )
+        raise Error(f"predict={predict!r} does not apply to a Gaussian law. Use one of {', '.join(PREDICTIONS)}.")
     independent = not law.flow.is_coupled and all(
         law.flow.noise[i, j] == 0 for i in range(law.flow.size) for j in range(i)
     )
@@ -35,9 +33,7 @@ def gaussian_program(law: GaussianLaw, site: Site, predict: str | None, t_min: f
             "predict='velocity' needs independent coordinates, each with its own α and σ. Use 'noise' or 'flow'."
         )
     if t_min == 0:
-        raise Error(
-            "t_min must be above 0 for a diffusion, whose loss diverges there. Leave it out for the default."
-        )
+        raise Error("t_min must be above 0 for a diffusion, whose loss diverges there. Leave it out for the default.")
     try:
         scheme = GaussianScheme(law, site, predict)
         kernels = scheme.kernels()
@@ -46,9 +42,7 @@ def gaussian_program(law: GaussianLaw, site: Site, predict: str | None, t_min: f
 
     numbers = scheme.flow.numbers
     times = mesh(law.flow.end_time, numbers.singular)
-    signal, covariance, noise = (
-        numbers.at(f, times) for f in (numbers.signal, numbers.covariance, numbers.noise)
-    )
+    signal, covariance, noise = (numbers.at(f, times) for f in (numbers.signal, numbers.covariance, numbers.noise))
     deviation = np.sqrt(np.maximum(np.einsum("tii->ti", covariance), 0))
     spread = _is_full_rank(covariance)
     if not spread[-1]:
@@ -61,13 +55,9 @@ def gaussian_program(law: GaussianLaw, site: Site, predict: str | None, t_min: f
     if not spread[times >= t_min].all():
         raise Error(f"At t_min = {t_min:g} the noise has not reached every direction. Raise t_min.")
     times = np.append(t_min, times[times > t_min])
-    signal, covariance, noise = (
-        numbers.at(f, times) for f in (numbers.signal, numbers.covariance, numbers.noise)
-    )
+    signal, covariance, noise = (numbers.at(f, times) for f in (numbers.signal, numbers.covariance, numbers.noise))
     if predict == "flow" and not _is_full_rank(noise[:-1]).all():
-        raise Error(
-            "predict='flow' needs noise in every direction at all times, or it hides ε. Use 'noise' or 'data'."
-        )
+        raise Error("predict='flow' needs noise in every direction at all times, or it hides ε. Use 'noise' or 'data'.")
 
     # The signal-to-noise ratio of each principal direction, which falls with time.
     ratios = np.linalg.svd(np.linalg.solve(np.linalg.cholesky(covariance), signal), compute_uv=False)
@@ -76,9 +66,7 @@ def gaussian_program(law: GaussianLaw, site: Site, predict: str | None, t_min: f
     effort = -(0.25 * np.log(ratios) + 0.75 * np.log(np.hypot(1, ratios))).sum(axis=1)
     kernels.append(time_kernel(times, effort, t_min))
     pace, memory = _pace(numbers, times, ratios, needs_signal=predict not in ("data", "velocity"))
-    return Program(
-        site, predict, law.flow.end_time, t_min, {kernel.name: kernel for kernel in kernels}, pace, memory
-    )
+    return Program(site, predict, law.flow.end_time, t_min, {kernel.name: kernel for kernel in kernels}, pace, memory)
 
 
 def _is_full_rank(matrices: np.ndarray) -> np.ndarray:

@@ -24,9 +24,7 @@ class States:
     def __init__(self, law: TargetRateLaw, reserved: tuple[int, ...], rates: np.ndarray) -> None:
         self.n, self.special, self.shares, self.reserved = law.space.n, law.special, law.shares, reserved
         self.ordinary = np.setdiff1d(np.arange(self.n), self.special)
-        self.weights = [
-            None if share.weights is None else table("weights", share.weights) for share in self.shares
-        ]
+        self.weights = [None if share.weights is None else table("weights", share.weights) for share in self.shares]
         self.profiles = np.zeros((rates.shape[1], self.n))
         self.profiles[np.arange(len(self.special)), self.special] = 1
         for row, share in zip(self.profiles[len(self.special) :], self.shares, strict=True):

@@ -43,9 +43,7 @@ def time_kernel(times: np.ndarray, effort: np.ndarray, t_min: float) -> Kernel:
     """
     nodes = np.append(t_min, times[times > t_min])
     share = np.interp(nodes, times, np.maximum.accumulate(effort))
-    share = 0.9 * (share - share[0]) / max(share[-1] - share[0], 1e-300) + 0.1 * (nodes - t_min) / (
-        nodes[-1] - t_min
-    )
+    share = 0.9 * (share - share[0]) / max(share[-1] - share[0], 1e-300) + 0.1 * (nodes - t_min) / (nodes[-1] - t_min)
     quantiles = table("quantiles", np.interp(np.linspace(0, share[-1], _QUANTILES + 1), share, nodes))
 
     # One uniform offset, the seed's leading bits, turns all the strata: each sample's time has the full law.
