@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 import platform
 import subprocess
@@ -18,6 +19,7 @@ _PACKAGES = ("torch", "numba", "diffusers", "flow_matching", "torchsde")
 def _measure(rows: list[int], keep_memory: bool) -> None:
     import torch
 
+    torch._logging.set_logs(dynamo=logging.ERROR)  # it warns of each graph break in a peer
     from benchmarks import diffusion, text
     from benchmarks.timing import Case, table_rows
 

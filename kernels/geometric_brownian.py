@@ -14,12 +14,11 @@ def corrupt_coefficients(t_ptr, coefficients_ptr, samples):
     t = tl.load(t_ptr + sample, mask=inside, other=0)
     v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896))
     t_2 = tl.where(1.0 < t, lib.wide(1.0), t)
-    shift_t = -2.0 * t_2
     variance_t = 4.0 * t_2
     v2 = 0.0 < variance_t
     v3 = tl.sqrt(tl.where(v2, variance_t, lib.wide(0.0)))
     sigma_t = v3
-    shift_t_2 = -2.5 * t_2
+    shift_t = -2.0 * t_2
     variance_t_2 = 2.0 * t_2
     v4 = variance_t_2 * tl.where(v2, 1.0 / v3, lib.wide(0.0))
     sigma_t_2 = v4
@@ -27,12 +26,13 @@ def corrupt_coefficients(t_ptr, coefficients_ptr, samples):
     v5 = variance_t_3 - v4 * v4
     v6 = tl.where(lib.wide(1e-13) * tl.abs(variance_t_3) < v5, v5, lib.wide(0.0))
     sigma_t_3 = tl.sqrt(v6)
+    shift_t_2 = -2.5 * t_2
     tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v1, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, shift_t, mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, sigma_t, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, shift_t_2, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, sigma_t_2, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, sigma_t_3, mask=inside)
+    tl.store(coefficients_ptr + 1 * samples + sample, sigma_t, mask=inside)
+    tl.store(coefficients_ptr + 2 * samples + sample, shift_t, mask=inside)
+    tl.store(coefficients_ptr + 3 * samples + sample, sigma_t_2, mask=inside)
+    tl.store(coefficients_ptr + 4 * samples + sample, sigma_t_3, mask=inside)
+    tl.store(coefficients_ptr + 5 * samples + sample, shift_t_2, mask=inside)
 
 
 @triton.jit
@@ -40,7 +40,6 @@ def corrupt(
     x0_ptr,
     seed_ptr,
     xt_ptr,
-    noise_ptr,
     coefficients_ptr,
     faults_ptr,
     rows,
@@ -57,27 +56,25 @@ def corrupt(
     sample = lib.sample_of(start, lane, sites, samples, ALIGNED)
     seed = tl.load(seed_ptr)
     v1 = lib.per_row(tl.load(coefficients_ptr + 0 * samples + sample), row) != 0
-    shift_t = tl.load(coefficients_ptr + 1 * samples + sample)
-    sigma_t = tl.load(coefficients_ptr + 2 * samples + sample)
-    shift_t_2 = tl.load(coefficients_ptr + 3 * samples + sample)
-    sigma_t_2 = tl.load(coefficients_ptr + 4 * samples + sample)
-    sigma_t_3 = tl.load(coefficients_ptr + 5 * samples + sample)
+    sigma_t = tl.load(coefficients_ptr + 1 * samples + sample)
+    shift_t = tl.load(coefficients_ptr + 2 * samples + sample)
+    sigma_t_2 = tl.load(coefficients_ptr + 3 * samples + sample)
+    sigma_t_3 = tl.load(coefficients_ptr + 4 * samples + sample)
+    shift_t_2 = tl.load(coefficients_ptr + 5 * samples + sample)
     x0 = tl.load(x0_ptr + row * 2, mask=inside, other=0)
     x0_2 = tl.load(x0_ptr + row * 2 + 1, mask=inside, other=0)
     v2 = (0.0 < x0) & (x0 < float("inf")) & ((0.0 < x0_2) & (x0_2 < float("inf")))
     v3 = lib.normal(seed, 0, start, ROWS, tl.float32)
-    v4 = tl.cast(shift_t, tl.float32) + tl.log(x0) + tl.cast(sigma_t, tl.float32) * v3
-    v5 = tl.exp(v4)
-    v6 = lib.normal(seed, 1, start, ROWS, tl.float32)
-    v7 = tl.cast(sigma_t_2, tl.float32) * v3 + tl.cast(sigma_t_3, tl.float32) * v6
-    v8 = tl.exp(tl.cast(shift_t_2, tl.float32) + tl.log(x0_2) + v7)
+    v4 = tl.cast(shift_t, tl.float32) + tl.cast(sigma_t, tl.float32) * v3
+    v5 = x0 * tl.exp(v4)
+    v6 = tl.cast(sigma_t_3, tl.float32) * lib.normal(seed, 1, start, ROWS, tl.float32)
+    v7 = tl.cast(shift_t_2, tl.float32) + (tl.cast(sigma_t_2, tl.float32) * v3 + v6)
+    v8 = x0_2 * tl.exp(v7)
     v9 = (0.0 < v5) & (v5 < float("inf")) & ((0.0 < v8) & (v8 < float("inf")))
     v10 = v1 & v2 & v9
     lib.report(faults_ptr, inside & ~v10)
     lib.store(xt_ptr + row * 2, v5, inside)
     lib.store(xt_ptr + row * 2 + 1, v8, inside)
-    lib.store(noise_ptr + row * 2, v3, inside)
-    lib.store(noise_ptr + row * 2 + 1, v6, inside)
 
 
 @triton.jit
@@ -92,36 +89,46 @@ def loss_coefficients(t_ptr, weight_ptr, scale_ptr, coefficients_ptr, samples):
     v2 = 0.0 < variance_t
     v3 = tl.sqrt(tl.where(v2, variance_t, lib.wide(0.0)))
     sigma_t = v3
-    v4 = 1.0 / sigma_t
-    metric = 2.0 * v4  # sqrt(D) times the score per unit of output
-    variance_t_2 = 2.0 * t_2
-    v5 = variance_t_2 * tl.where(v2, 1.0 / v3, lib.wide(0.0))
-    sigma_t_2 = v5
-    variance_t_3 = 5.0 * t_2
-    v6 = variance_t_3 - v5 * v5
-    v7 = tl.where(lib.wide(1e-13) * tl.abs(variance_t_3) < v6, v6, lib.wide(0.0))
-    sigma_t_3 = tl.sqrt(v7)
-    v8 = 1.0 / sigma_t_3
-    metric_2 = 2.0 * (-(sigma_t_2 * v4) * v8) + v8  # sqrt(D) times the score per unit of output
-    metric_3 = 2.0 * v8  # sqrt(D) times the score per unit of output
+    variance_t_2 = 5.0 * t_2
+    variance_t_3 = 2.0 * t_2
+    v4 = variance_t_3 * tl.where(v2, 1.0 / v3, lib.wide(0.0))
+    v5 = variance_t_2 - v4 * v4
+    v6 = tl.where(lib.wide(1e-13) * tl.abs(variance_t_2) < v5, v5, lib.wide(0.0))
+    sigma_t_2 = tl.sqrt(v6)
+    v7 = v1 & ((0.0 < sigma_t) & (0.0 < sigma_t_2))
+    shift_t = -2.0 * t_2
+    v8 = 1.0 / sigma_t
+    metric = 2.0 * v8  # sqrt(D) times the score per unit of output
+    sigma_t_3 = v4
+    v9 = 1.0 / sigma_t_2
+    v10 = -(sigma_t_3 * v8) * v9
+    shift_t_2 = -2.5 * t_2
+    metric_2 = 2.0 * v10 + v9  # sqrt(D) times the score per unit of output
+    metric_3 = 2.0 * v9  # sqrt(D) times the score per unit of output
     scale = lib.per_row(tl.load(scale_ptr), sample)
     weight = tl.load(weight_ptr + sample, mask=inside, other=0)
-    v9 = scale * weight
-    v10 = 0.5 * scale * weight
-    v11 = v10 * metric_3
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v1, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, metric, mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, metric_2, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, metric_3, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, v9, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, v10, mask=inside)
-    tl.store(coefficients_ptr + 6 * samples + sample, v11, mask=inside)
+    v11 = scale * weight
+    v12 = 0.5 * scale * weight
+    v13 = v12 * metric_3
+    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v7, tl.float64), mask=inside)
+    tl.store(coefficients_ptr + 1 * samples + sample, shift_t, mask=inside)
+    tl.store(coefficients_ptr + 2 * samples + sample, v8, mask=inside)
+    tl.store(coefficients_ptr + 3 * samples + sample, metric, mask=inside)
+    tl.store(coefficients_ptr + 4 * samples + sample, v10, mask=inside)
+    tl.store(coefficients_ptr + 5 * samples + sample, shift_t_2, mask=inside)
+    tl.store(coefficients_ptr + 6 * samples + sample, v9, mask=inside)
+    tl.store(coefficients_ptr + 7 * samples + sample, metric_2, mask=inside)
+    tl.store(coefficients_ptr + 8 * samples + sample, metric_3, mask=inside)
+    tl.store(coefficients_ptr + 9 * samples + sample, v11, mask=inside)
+    tl.store(coefficients_ptr + 10 * samples + sample, v12, mask=inside)
+    tl.store(coefficients_ptr + 11 * samples + sample, v13, mask=inside)
 
 
 @triton.jit
 def loss(
-    noise_ptr,
     out_ptr,
+    x0_ptr,
+    xt_ptr,
     total_ptr,
     gradient_ptr,
     coefficients_ptr,
@@ -139,30 +146,44 @@ def loss(
     inside = row < rows
     sample = lib.sample_of(start, lane, sites, samples, ALIGNED)
     v1 = lib.per_row(tl.load(coefficients_ptr + 0 * samples + sample), row) != 0
-    metric = tl.load(coefficients_ptr + 1 * samples + sample)
-    metric_2 = tl.load(coefficients_ptr + 2 * samples + sample)
-    metric_3 = tl.load(coefficients_ptr + 3 * samples + sample)
-    v2 = tl.load(coefficients_ptr + 4 * samples + sample)
-    v3 = tl.load(coefficients_ptr + 5 * samples + sample)
+    shift_t = tl.load(coefficients_ptr + 1 * samples + sample)
+    v2 = tl.load(coefficients_ptr + 2 * samples + sample)
+    metric = tl.load(coefficients_ptr + 3 * samples + sample)
+    v3 = tl.load(coefficients_ptr + 4 * samples + sample)
+    shift_t_2 = tl.load(coefficients_ptr + 5 * samples + sample)
     v4 = tl.load(coefficients_ptr + 6 * samples + sample)
+    metric_2 = tl.load(coefficients_ptr + 7 * samples + sample)
+    metric_3 = tl.load(coefficients_ptr + 8 * samples + sample)
+    v5 = tl.load(coefficients_ptr + 9 * samples + sample)
+    v6 = tl.load(coefficients_ptr + 10 * samples + sample)
+    v7 = tl.load(coefficients_ptr + 11 * samples + sample)
+    x0 = tl.load(x0_ptr + row * 2, mask=inside, other=0)
+    x0_2 = tl.load(x0_ptr + row * 2 + 1, mask=inside, other=0)
+    v8 = (0.0 < x0) & (x0 < float("inf")) & ((0.0 < x0_2) & (x0_2 < float("inf")))
+    xt = tl.load(xt_ptr + row * 2, mask=inside, other=0)
+    xt_2 = tl.load(xt_ptr + row * 2 + 1, mask=inside, other=0)
+    v9 = (0.0 < xt) & (xt < float("inf")) & ((0.0 < xt_2) & (xt_2 < float("inf")))
+    v10 = v1 & v8 & v9
     out = tl.load(out_ptr + row * 2, mask=inside, other=0)
-    noise = tl.load(noise_ptr + row * 2, mask=inside, other=0)
+    v11 = tl.log(xt) - tl.log(x0) - tl.cast(shift_t, tl.float32)
+    noise = tl.cast(v2, tl.float32) * v11
     out_2 = tl.load(out_ptr + row * 2 + 1, mask=inside, other=0)
-    noise_2 = tl.load(noise_ptr + row * 2 + 1, mask=inside, other=0)
-    v5 = out_2 - noise_2
-    v6 = tl.cast(metric, tl.float32) * (out - noise) + tl.cast(metric_2, tl.float32) * v5
-    v7 = tl.cast(metric_3, tl.float32) * v5
-    integrand = 0.5 * (v6 * v6 + v7 * v7)  # e.D.e / 2, with e the error in the score
-    v8 = tl.cast(v2, tl.float32) * tl.where(integrand < 0.0, 0.0, integrand)
-    v9 = tl.cast(v3, tl.float32) * v6
-    v10 = v9 + v9
-    v11 = tl.cast(metric, tl.float32) * v10
-    v12 = tl.cast(v4, tl.float32) * v5
-    v13 = tl.cast(metric_3, tl.float32) * (v12 + v12) + tl.cast(metric_2, tl.float32) * v10
-    lib.report(faults_ptr, inside & ~v1)
-    lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, v8, 0.0)), True)
-    lib.store(gradient_ptr + row * 2, v11, inside)
-    lib.store(gradient_ptr + row * 2 + 1, v13, inside)
+    v12 = tl.log(xt_2) - tl.log(x0_2) - tl.cast(shift_t_2, tl.float32)
+    noise_2 = tl.cast(v3, tl.float32) * v11 + tl.cast(v4, tl.float32) * v12
+    v13 = out_2 - noise_2
+    v14 = tl.cast(metric, tl.float32) * (out - noise) + tl.cast(metric_2, tl.float32) * v13
+    v15 = tl.cast(metric_3, tl.float32) * v13
+    integrand = 0.5 * (v14 * v14 + v15 * v15)  # e.D.e / 2, with e the error in the score
+    v16 = tl.cast(v5, tl.float32) * tl.where(integrand < 0.0, 0.0, integrand)
+    v17 = tl.cast(v6, tl.float32) * v14
+    v18 = v17 + v17
+    v19 = tl.cast(metric, tl.float32) * v18
+    v20 = tl.cast(v7, tl.float32) * v13
+    v21 = tl.cast(metric_3, tl.float32) * (v20 + v20) + tl.cast(metric_2, tl.float32) * v18
+    lib.report(faults_ptr, inside & ~v10)
+    lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, v16, 0.0)), True)
+    lib.store(gradient_ptr + row * 2, v19, inside)
+    lib.store(gradient_ptr + row * 2 + 1, v21, inside)
 
 
 @triton.jit
@@ -185,9 +206,7 @@ def step_coefficients(s_ptr, t_ptr, coefficients_ptr, samples):
     v6 = tl.where(lib.wide(1e-13) * tl.abs(variance_t_2) < v5, v5, lib.wide(0.0))
     sigma_t_2 = tl.sqrt(v6)
     v7 = v1 & ((0.0 <= s) & (s < t)) & ((0.0 < sigma_t) & (0.0 < sigma_t_2))
-    shift_t = -2.0 * t_2
     s_2 = tl.where(1.0 < s, lib.wide(1.0), s)
-    shift_s = -2.0 * s_2
     variance_s = 4.0 * s_2
     v8 = 1.0 / sigma_t
     link = variance_s * v8  # Cov(z_s, noise_t | z_0)
@@ -197,35 +216,37 @@ def step_coefficients(s_ptr, t_ptr, coefficients_ptr, samples):
     v10 = -(sigma_t_3 * v8) * v9
     variance_s_2 = 2.0 * s_2
     link_2 = variance_s * v10 + variance_s_2 * v9  # Cov(z_s, noise_t | z_0)
-    v11 = variance_s - (link * link + link_2 * link_2)
-    v12 = 0.0 < v11
-    v13 = tl.sqrt(tl.where(v12, v11, lib.wide(0.0)))
-    spread = v13  # the deviation of the bridge
-    shift_t_2 = -2.5 * t_2
-    shift_s_2 = -2.5 * s_2
+    shift_t = -2.0 * t_2
+    shift_s = -2.0 * s_2
+    v11 = -shift_t + shift_s
+    v12 = variance_s - (link * link + link_2 * link_2)
+    v13 = 0.0 < v12
+    v14 = tl.sqrt(tl.where(v13, v12, lib.wide(0.0)))
+    spread = v14  # the deviation of the bridge
     link_3 = variance_s_2 * v8  # Cov(z_s, noise_t | z_0)
     from_out_2 = -sigma_t_3 + link_3
     variance_s_3 = 5.0 * s_2
     link_4 = variance_s_2 * v10 + variance_s_3 * v9  # Cov(z_s, noise_t | z_0)
     from_out_3 = -sigma_t_2 + link_4
-    v14 = (variance_s_2 - (link_3 * link + link_4 * link_2)) * tl.where(v12, 1.0 / v13, lib.wide(0.0))
-    spread_2 = v14  # the deviation of the bridge
-    v15 = variance_s_3 - (link_3 * link_3 + link_4 * link_4)
-    v16 = v15 - v14 * v14
-    v17 = tl.where(lib.wide(1e-13) * tl.abs(v15) < v16, v16, lib.wide(0.0))
-    spread_3 = tl.sqrt(v17)  # the deviation of the bridge
+    shift_t_2 = -2.5 * t_2
+    shift_s_2 = -2.5 * s_2
+    v15 = -shift_t_2 + shift_s_2
+    v16 = (variance_s_2 - (link_3 * link + link_4 * link_2)) * tl.where(v13, 1.0 / v14, lib.wide(0.0))
+    spread_2 = v16  # the deviation of the bridge
+    v17 = variance_s_3 - (link_3 * link_3 + link_4 * link_4)
+    v18 = v17 - v16 * v16
+    v19 = tl.where(lib.wide(1e-13) * tl.abs(v17) < v18, v18, lib.wide(0.0))
+    spread_3 = tl.sqrt(v19)  # the deviation of the bridge
     tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v7, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, shift_t, mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, shift_s, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, from_out, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, link_2, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, spread, mask=inside)
-    tl.store(coefficients_ptr + 6 * samples + sample, shift_t_2, mask=inside)
-    tl.store(coefficients_ptr + 7 * samples + sample, shift_s_2, mask=inside)
-    tl.store(coefficients_ptr + 8 * samples + sample, from_out_2, mask=inside)
-    tl.store(coefficients_ptr + 9 * samples + sample, from_out_3, mask=inside)
-    tl.store(coefficients_ptr + 10 * samples + sample, spread_2, mask=inside)
-    tl.store(coefficients_ptr + 11 * samples + sample, spread_3, mask=inside)
+    tl.store(coefficients_ptr + 1 * samples + sample, from_out, mask=inside)
+    tl.store(coefficients_ptr + 2 * samples + sample, link_2, mask=inside)
+    tl.store(coefficients_ptr + 3 * samples + sample, v11, mask=inside)
+    tl.store(coefficients_ptr + 4 * samples + sample, spread, mask=inside)
+    tl.store(coefficients_ptr + 5 * samples + sample, from_out_2, mask=inside)
+    tl.store(coefficients_ptr + 6 * samples + sample, from_out_3, mask=inside)
+    tl.store(coefficients_ptr + 7 * samples + sample, v15, mask=inside)
+    tl.store(coefficients_ptr + 8 * samples + sample, spread_2, mask=inside)
+    tl.store(coefficients_ptr + 9 * samples + sample, spread_3, mask=inside)
 
 
 @triton.jit
@@ -249,32 +270,30 @@ def step(
     inside = row < rows
     seed = tl.load(seed_ptr)
     v1 = lib.per_row(tl.load(coefficients_ptr + 0), row) != 0
-    shift_t = tl.load(coefficients_ptr + 1)
-    shift_s = tl.load(coefficients_ptr + 2)
-    from_out = tl.load(coefficients_ptr + 3)
-    link = tl.load(coefficients_ptr + 4)
-    spread = tl.load(coefficients_ptr + 5)
-    shift_t_2 = tl.load(coefficients_ptr + 6)
-    shift_s_2 = tl.load(coefficients_ptr + 7)
-    from_out_2 = tl.load(coefficients_ptr + 8)
-    from_out_3 = tl.load(coefficients_ptr + 9)
-    spread_2 = tl.load(coefficients_ptr + 10)
-    spread_3 = tl.load(coefficients_ptr + 11)
+    from_out = tl.load(coefficients_ptr + 1)
+    link = tl.load(coefficients_ptr + 2)
+    v2 = tl.load(coefficients_ptr + 3)
+    spread = tl.load(coefficients_ptr + 4)
+    from_out_2 = tl.load(coefficients_ptr + 5)
+    from_out_3 = tl.load(coefficients_ptr + 6)
+    v3 = tl.load(coefficients_ptr + 7)
+    spread_2 = tl.load(coefficients_ptr + 8)
+    spread_3 = tl.load(coefficients_ptr + 9)
     xt = tl.load(xt_ptr + row * 2, mask=inside, other=0)
     xt_2 = tl.load(xt_ptr + row * 2 + 1, mask=inside, other=0)
-    v2 = (0.0 < xt) & (xt < float("inf")) & ((0.0 < xt_2) & (xt_2 < float("inf")))
-    v3 = tl.cast(shift_s, tl.float32) + (tl.log(xt) - tl.cast(shift_t, tl.float32))
+    v4 = (0.0 < xt) & (xt < float("inf")) & ((0.0 < xt_2) & (xt_2 < float("inf")))
     out = tl.load(out_ptr + row * 2, mask=inside, other=0)
     out_2 = tl.load(out_ptr + row * 2 + 1, mask=inside, other=0)
-    v4 = tl.cast(from_out, tl.float32) * out + tl.cast(link, tl.float32) * out_2
-    v5 = lib.normal(seed, 0, start, ROWS, tl.float32)
-    v6 = tl.exp(v3 + v4 + tl.cast(spread, tl.float32) * v5)
-    v7 = tl.cast(shift_s_2, tl.float32) + (tl.log(xt_2) - tl.cast(shift_t_2, tl.float32))
-    v8 = tl.cast(from_out_2, tl.float32) * out + tl.cast(from_out_3, tl.float32) * out_2
-    v9 = tl.cast(spread_3, tl.float32) * lib.normal(seed, 1, start, ROWS, tl.float32)
-    v10 = tl.exp(v7 + v8 + (tl.cast(spread_2, tl.float32) * v5 + v9))
-    v11 = (0.0 < v6) & (v6 < float("inf")) & ((0.0 < v10) & (v10 < float("inf")))
-    v12 = v1 & v2 & v11
-    lib.report(faults_ptr, inside & ~v12)
-    lib.store(xs_ptr + row * 2, v6, inside)
-    lib.store(xs_ptr + row * 2 + 1, v10, inside)
+    v5 = tl.cast(from_out, tl.float32) * out + tl.cast(link, tl.float32) * out_2
+    v6 = lib.normal(seed, 0, start, ROWS, tl.float32)
+    v7 = tl.cast(v2, tl.float32) + v5 + tl.cast(spread, tl.float32) * v6
+    v8 = xt * tl.exp(v7)
+    v9 = tl.cast(from_out_2, tl.float32) * out + tl.cast(from_out_3, tl.float32) * out_2
+    v10 = tl.cast(spread_3, tl.float32) * lib.normal(seed, 1, start, ROWS, tl.float32)
+    v11 = tl.cast(v3, tl.float32) + v9 + (tl.cast(spread_2, tl.float32) * v6 + v10)
+    v12 = xt_2 * tl.exp(v11)
+    v13 = (0.0 < v8) & (v8 < float("inf")) & ((0.0 < v12) & (v12 < float("inf")))
+    v14 = v1 & v4 & v13
+    lib.report(faults_ptr, inside & ~v14)
+    lib.store(xs_ptr + row * 2, v8, inside)
+    lib.store(xs_ptr + row * 2 + 1, v12, inside)

@@ -382,7 +382,7 @@ def step(
             out = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
             row_peak = tl.maximum(row_peak, tl.where(wanted, out, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
-        row_pick = tl.full([ROWS, 32], 0.0, tl.float64)
+        row_pick = tl.full([ROWS, 512], 0.0, tl.float64)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
             in_columns = column < 50257

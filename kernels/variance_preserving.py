@@ -32,7 +32,6 @@ def corrupt(
     x0_ptr,
     seed_ptr,
     xt_ptr,
-    noise_ptr,
     coefficients_ptr,
     faults_ptr,
     rows,
@@ -52,12 +51,11 @@ def corrupt(
     alpha_t = tl.load(coefficients_ptr + 1 * samples + sample)
     sigma_t = tl.load(coefficients_ptr + 2 * samples + sample)
     x0 = tl.load(x0_ptr + row, mask=inside, other=0)
-    v2 = lib.normal(seed, 0, start, ROWS, tl.float32)
-    v3 = tl.cast(alpha_t, tl.float32) * x0 + tl.cast(sigma_t, tl.float32) * v2
+    v2 = tl.cast(sigma_t, tl.float32) * lib.normal(seed, 0, start, ROWS, tl.float32)
+    v3 = tl.cast(alpha_t, tl.float32) * x0 + v2
     v4 = v1 & (tl.abs(x0) < float("inf")) & (tl.abs(v3) < float("inf"))
     lib.report(faults_ptr, inside & ~v4)
     lib.store(xt_ptr + row, v3, inside)
-    lib.store(noise_ptr + row, v2, inside)
 
 
 @triton.jit
@@ -69,27 +67,34 @@ def loss_coefficients(t_ptr, weight_ptr, scale_ptr, parameters_ptr, coefficients
     v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896)) & (0.0 < t)
     parameter = lib.per_row(tl.load(parameters_ptr + 1), sample)  # 'beta_min'
     t_2 = tl.where(1.0 < t, lib.wide(1.0), t)
+    v2 = t_2 * t_2
     parameter_2 = lib.per_row(tl.load(parameters_ptr), sample)  # 'beta_max'
-    v2 = parameter * (1.0 - t_2) + parameter_2 * t_2
-    v3 = t_2 * t_2
-    v4 = 0.5 * parameter * v3 + -parameter * t_2 + -0.5 * parameter_2 * v3
-    variance_t = -lib.expm1(v4)
+    v3 = 0.5 * parameter * v2 + -parameter * t_2 + -0.5 * parameter_2 * v2
+    variance_t = -lib.expm1(v3)
     sigma_t = tl.sqrt(tl.where(0.0 < variance_t, variance_t, lib.wide(0.0)))
-    metric = tl.sqrt(tl.where(0.0 < v2, v2, lib.wide(0.0))) * (1.0 / sigma_t)  # sqrt(D) times the score per unit of output
+    v4 = v1 & (0.0 < sigma_t)
+    v5 = -0.5 * parameter * t_2 + -0.25 * parameter_2 * v2 + 0.25 * parameter * v2
+    alpha_t = tl.exp(v5)  # z_t = alpha z_0 + shift + sigma noise
+    v6 = 1.0 / sigma_t
+    v7 = parameter * (1.0 - t_2) + parameter_2 * t_2
+    metric = tl.sqrt(tl.where(0.0 < v7, v7, lib.wide(0.0))) * v6  # sqrt(D) times the score per unit of output
     scale = lib.per_row(tl.load(scale_ptr), sample)
     weight = tl.load(weight_ptr + sample, mask=inside, other=0)
-    v5 = scale * weight
-    v6 = 0.5 * scale * weight * metric
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v1, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, metric, mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, v5, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, v6, mask=inside)
+    v8 = scale * weight
+    v9 = 0.5 * scale * weight * metric
+    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v4, tl.float64), mask=inside)
+    tl.store(coefficients_ptr + 1 * samples + sample, alpha_t, mask=inside)
+    tl.store(coefficients_ptr + 2 * samples + sample, v6, mask=inside)
+    tl.store(coefficients_ptr + 3 * samples + sample, metric, mask=inside)
+    tl.store(coefficients_ptr + 4 * samples + sample, v8, mask=inside)
+    tl.store(coefficients_ptr + 5 * samples + sample, v9, mask=inside)
 
 
 @triton.jit
 def loss(
-    noise_ptr,
     out_ptr,
+    x0_ptr,
+    xt_ptr,
     total_ptr,
     gradient_ptr,
     coefficients_ptr,
@@ -107,20 +112,25 @@ def loss(
     inside = row < rows
     sample = lib.sample_of(start, lane, sites, samples, ALIGNED)
     v1 = lib.per_row(tl.load(coefficients_ptr + 0 * samples + sample), row) != 0
-    metric = tl.load(coefficients_ptr + 1 * samples + sample)
+    alpha_t = tl.load(coefficients_ptr + 1 * samples + sample)
     v2 = tl.load(coefficients_ptr + 2 * samples + sample)
-    v3 = tl.load(coefficients_ptr + 3 * samples + sample)
+    metric = tl.load(coefficients_ptr + 3 * samples + sample)
+    v3 = tl.load(coefficients_ptr + 4 * samples + sample)
+    v4 = tl.load(coefficients_ptr + 5 * samples + sample)
+    x0 = tl.load(x0_ptr + row, mask=inside, other=0)
+    xt = tl.load(xt_ptr + row, mask=inside, other=0)
+    v5 = v1 & (tl.abs(x0) < float("inf")) & (tl.abs(xt) < float("inf"))
     out = tl.load(out_ptr + row, mask=inside, other=0)
-    noise = tl.load(noise_ptr + row, mask=inside, other=0)
-    v4 = out - noise
-    v5 = tl.cast(metric, tl.float32) * v4
-    integrand = 0.5 * (v5 * v5)  # e.D.e / 2, with e the error in the score
-    v6 = tl.cast(v2, tl.float32) * tl.where(integrand < 0.0, 0.0, integrand)
-    v7 = tl.cast(v3, tl.float32) * v4
-    v8 = tl.cast(metric, tl.float32) * (v7 + v7)
-    lib.report(faults_ptr, inside & ~v1)
-    lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, v6, 0.0)), True)
-    lib.store(gradient_ptr + row, v8, inside)
+    noise = tl.cast(v2, tl.float32) * (xt - tl.cast(alpha_t, tl.float32) * x0)
+    v6 = out - noise
+    v7 = tl.cast(metric, tl.float32) * v6
+    integrand = 0.5 * (v7 * v7)  # e.D.e / 2, with e the error in the score
+    v8 = tl.cast(v3, tl.float32) * tl.where(integrand < 0.0, 0.0, integrand)
+    v9 = tl.cast(v4, tl.float32) * v6
+    v10 = tl.cast(metric, tl.float32) * (v9 + v9)
+    lib.report(faults_ptr, inside & ~v5)
+    lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, v8, 0.0)), True)
+    lib.store(gradient_ptr + row, v10, inside)
 
 
 @triton.jit

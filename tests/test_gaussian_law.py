@@ -134,7 +134,7 @@ def test_an_image_solves_the_declared_forward_equation(name):
 
 
 def test_each_coordinate_has_its_own_change_of_variable():
-    x, y = R2.x
+    _x, y = R2.x
     model = dmmc.compile(dmmc.Generator(R2, [0, y / 2], sp.diag(4, 1 + y**2)), backend="torch")
     x0, xt = np.random.default_rng(0).normal(size=(2, 7, 2))
     expected = stats.norm.logpdf(xt[:, 0], x0[:, 0], 1) - np.log1p(xt[:, 1] ** 2) / 2

@@ -11,8 +11,8 @@ import dmmc
 from dmmc.runtime.support import for_torch, numba_random
 
 ALL_ONES = 2**32 - 1
-# Philox 4×32-10 of a zero counter under a zero key, from Random123's known-answer tests.
-KNOWN_ANSWER = [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+# Philox 4×32-7 of a zero counter under a zero key, from Random123's known-answer tests.
+KNOWN_ANSWER = [0x5F6FB709, 0x0D893F64, 0x4F121F81, 0x4F730A48]
 
 
 @numba.njit

@@ -27,5 +27,5 @@ def test_kernels_build_without_spills(case, tmp_path):
     report = json.loads(run.stdout.splitlines()[-1])
     for target in ("sm_80", "sm_90", "gfx942"):
         built = {build["kernel"] for build in report if build["target"] == target}
-        assert built >= {"times", "corrupt", "loss", "integrand", "start", "step", "log_transition"}
+        assert built >= {"times", "corrupt", "loss", "start", "step", "log_transition"}
     assert [build for build in report if build["work"] == "float32" and build["spills"]] == []

@@ -16,6 +16,7 @@ import sympy as sp
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 import dmmc
@@ -124,7 +125,7 @@ def spills(built, target):
         ptx.write_text(built.asm["ptx"])
         gpu = re.search(r"\.target (\w+)", built.asm["ptx"])[1]
         command = [
-            triton.knobs.nvidia.ptxas.path,
+            get_ptxas(target.arch).path,
             "-v",
             f"--gpu-name={gpu}",
             ptx,

@@ -1,6 +1,7 @@
 """Prints a kernel as one Numba function, written so that LLVM vectorises its inner loops.
 
-Every thread runs the same function, which claims chunks of rows from a shared job until none are left.
+Every thread runs the same function, which claims spans of rows from a shared job until none are left,
+and works through each a chunk at a time.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from dmmc.ir.schedule import Loop, column_nodes, worth_keeping
 from dmmc.ir.unroll import unrolled
 
 # A job is an array of 64-bit words: these, then one per buffer that is read, then one per output.
-JOB_FIELDS = ("next_chunk", "faults", "rows", "sites", "chunk")
+JOB_FIELDS = ("next_span", "faults", "rows", "sites", "chunk", "span")
 MAX_CHUNK = 1024
 # Sums run in working precision within a block of columns, and in float64 across blocks.
 _BLOCK = 256
@@ -87,21 +88,21 @@ class NumbaPrinter(Printer):
                 self.line(f"{node.op}_{node.data} = lib.on_stack({MAX_CHUNK}, {dtype})")
             scratch = self._allocate_scratch()
             self.line("valid = True")
-            self.line("start = chunk * lib.claim(job)")
+            self.line("start = span * lib.claim(job)")
             with self.block("while start < rows:"):
                 self.line("stop = min(start + chunk, rows)")
                 for node in randoms:
                     name = f"{node.op}_{node.data}"
                     self.line(f"lib.fill_{node.op}({name}, {self.value(node.args[0])}, {node.data}, start, stop)")
                 self._print_chunk()
-                self.line("start = chunk * lib.claim(job)")
+                self.line("start = stop if stop % span else span * lib.claim(job)")
             for name in scratch:
                 self.line(f"lib.release({name})")
             with self.block("if not valid:"):
                 self.line(f"job[{JOB_FIELDS.index('faults')}] = 1")
 
     def _unpack_job(self) -> None:
-        self.line("rows, sites, chunk = job[2], job[3], job[4]")
+        self.line("rows, sites, chunk, span = job[2], job[3], job[4], job[5]")
         for slot, (buffer, name) in enumerate(self.pointers.items(), start=len(JOB_FIELDS)):
             storage = self.variant.storage(buffer)
             is_output = any(output.buffer == buffer for output in self.plan.outputs)

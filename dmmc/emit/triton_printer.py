@@ -203,6 +203,8 @@ class TritonPrinter(Printer):
 
     def _print_loop(self, loop: Loop) -> None:
         work, blocks = self.variant.work, _power_of_two(-(-self.kernel.columns // self.tile.columns))
+        # Triton 3.6 cannot build a running sum over fewer entries than a program has threads.
+        blocks = blocks if blocks == 1 else max(blocks, 64 * self.tile.warps)
         names = {node: self.fresh(f"row_{node.op}") for node in loop.reductions}
         neutral = {"sum": "0.0", "pick": "0.0", "peak": 'float("-inf")'}
         for node, name in names.items():

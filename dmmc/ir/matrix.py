@@ -51,6 +51,9 @@ class Matrix:
     def named(self, name: str, comment: str = "") -> Matrix:
         return Matrix(self.size, lambda i, j: named(name, self[i, j], comment))
 
+    def entries(self) -> Vector:
+        return tuple(entry for row in self.rows for entry in row)
+
     def pivots(self) -> Vector:
         return tuple(self[i, i] for i in range(self.size))
 

@@ -180,6 +180,9 @@ def _fold(op: str, args: tuple[Node, ...], kind: Kind) -> Node | None:
         if a.op == "literal" or args[1] is b:
             return args[1] if a.equals(True) else b
         return apply("where", a.args[0], b, args[1]) if a.op == "not" else None
+    if op == "exp":
+        base, exponent = _without_logarithm(a)
+        return None if base is None else base * apply("exp", exponent)
     if op in ("neg", "not"):
         return a.args[0] if a.op == op else None
     if op in ("lt", "le", "eq"):
@@ -195,6 +198,18 @@ def _fold(op: str, args: tuple[Node, ...], kind: Kind) -> Node | None:
     if op == "div":
         return a if a.equals(0) or b.equals(1) else a * (1 / b) if b.level < a.level else None
     return _fold_product(a, b) if op == "mul" else None
+
+
+def _without_logarithm(terms: Node) -> tuple[Node | None, Node]:
+    """(a, b) for a sum that is log a + b. A step in log x then multiplies x, which is quicker and rounds less."""
+    if terms.op == "log":
+        return terms.args[0], lift(0.0)
+    if terms.op in ("add", "sub"):
+        for side in range(1 + (terms.op == "add")):
+            base, rest = _without_logarithm(terms.args[side])
+            if base is not None:
+                return base, apply(terms.op, rest, terms.args[1 - side])
+    return None, terms
 
 
 def _fold_product(a: Node, b: Node) -> Node | None:

@@ -39,7 +39,7 @@ class LinearFlow:
         return any(self.slope[i, j] != 0 for i in range(self.size) for j in range(self.size) if i != j)
 
     def written_out(self) -> LinearFlow:
-        return LinearFlow(*map(written_out, (self.slope, self.forcing, self.noise)), self.end_time)
+        return LinearFlow(written_out(self.slope), written_out(self.forcing), written_out(self.noise), self.end_time)
 
     def closed_form(self) -> Moments | None:
         """The solution for a diagonal A, with integrals left where they have no closed form."""

@@ -49,7 +49,8 @@ def _interpolate(rate: sp.Expr, y: sp.Symbol, states: np.ndarray, n: int, end_ti
     samples = evaluate(with_stand_ins(rate), {t: times[:, None], y: states})
     samples = samples / np.maximum(samples.max(axis=1, keepdims=True), 1e-300)
     scales = np.maximum(np.linalg.norm(samples, axis=0), 1e-300)
-    residual, chosen = samples / scales, []
+    residual = samples / scales
+    chosen: list[int] = []
     while (errors := np.linalg.norm(residual, axis=0)).max() > 1e-10:
         if len(chosen) == MAX_TERMS:
             raise NoMatch(f"the rate is not a sum of at most {MAX_TERMS} schedules, each with its own targets")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy as sp
@@ -73,7 +73,7 @@ class LoweredFlow:
             return False
         fractions = [0, 1e-7, 1e-5, 1e-3, 0.03, 0.21, 0.52, 0.83, 0.999, self.last_time / self.end_time, 1]
         times = self.end_time * np.array(fractions)
-        entries = [*np.ravel(instant.signal.rows), *instant.shift, *np.ravel(instant.covariance.rows)]
+        entries = [*instant.signal.entries(), *instant.shift, *instant.covariance.entries()]
         found = np.array([_values(entries, ROW + 0.5, time) for time in times])
         signal, shift, covariance = (
             self.numbers.at(values, times)
@@ -108,10 +108,11 @@ def _values(nodes: list[Node], time: Node, number: float) -> list[float]:
     return [image[node].data for node in nodes]
 
 
-def _instant(parts: list[list[list[object]]], entry: Callable[..., Node]) -> Instant:
-    signal, covariance, slope, noise = (
-        Matrix(len(rows), lambda i, j, rows=rows: entry(rows[i][j])) for rows in (parts[k] for k in (0, 2, 3, 5))
-    )
+def _instant(parts: list[list[list[Any]]], entry: Callable[..., Node]) -> Instant:
+    def matrix(rows: list[list[Any]]) -> Matrix:
+        return Matrix(len(rows), lambda i, j: entry(rows[i][j]))
+
+    signal, covariance, slope, noise = (matrix(parts[k]) for k in (0, 2, 3, 5))
     shift, forcing = (tuple(entry(row[0]) for row in parts[k]) for k in (1, 4))
     return Instant(signal, shift, covariance, slope, forcing, noise)
 

@@ -15,7 +15,8 @@ from dmmc.ir.program import Site
 
 Network = Callable[..., Tensor]
 Time = Tensor | float
-FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, torch.float64, *HALVES)
 
 
 def tensor(value: Any, name: str, python_floats: torch.dtype | None = None) -> Tensor:

@@ -108,7 +108,8 @@ class Model(torch.nn.Module):
         if seed is None:
             given["xt"] = inputs.states_like(xt, x0, self.site, "xt")
         else:
-            given |= self._corrupt(x0, shape, given["t"], mask, seed, keep_noise=not self.site.states)
+            keep_noise = x0.dtype in inputs.HALVES or x0.requires_grad
+            given |= self._corrupt(x0, shape, given["t"], mask, seed, keep_noise)
 
         if weight is not None:
             factor = inputs.per_sample(weight(inputs.network_time(given["t"], x0)), shape[0], "weight(t)")
@@ -118,7 +119,7 @@ class Model(torch.nn.Module):
             given["scale"] = 1 / count
         out = net(given["xt"], inputs.network_time(given["t"], x0), **(net_kwargs or {}))
         out = inputs.network_output(out, x0, self.site)
-        kernel = "integrand" if seed is None else "loss"
+        kernel = "loss_from_noise" if "noise" in given else "loss"
         result = LossCall(self.launch, kernel, shape, given, inputs.working_type(out, x0), reduction != "none")(out)
         if self.training and self._calibration.is_open and self._reference is None:
             self._calibration.observe(x0, shape, mask)
@@ -192,7 +193,7 @@ class Model(torch.nn.Module):
             "xt": inputs.states_like(xt, x0, self.site, "xt"),
             "t": inputs.per_sample(t, shape[0], "t"),
         }
-        return LossCall(self.launch, "integrand", shape, given, inputs.working_type(out, x0), summed=False)(out)
+        return LossCall(self.launch, "loss", shape, given, inputs.working_type(out, x0), summed=False)(out)
 
     def step(self, out: Any, xt: Any, t: Any, s: Any, *, mask: Any = None, generator: Generators = None) -> Tensor:
         """One first-order backward step from t to s < t, given the network's output at t. To s = 0 it decodes."""

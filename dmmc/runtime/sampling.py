@@ -27,7 +27,7 @@ def time_grid(program: Program, steps: Any) -> list[float]:
     """Falling times that end at 0. The network is called at each but the last."""
     pace = program.pace
     steps = pace.steps if steps is None else steps
-    if isinstance(steps, numbers.Integral) and not isinstance(steps, bool) and steps >= 1:
+    if isinstance(steps, numbers.Integral) and not isinstance(steps, bool) and int(steps) >= 1:
         levels = np.linspace(pace.progress[-1], pace.progress[0], int(steps) + (pace.times[0] == 0))
         return [*np.interp(levels, pace.progress, pace.times)[: int(steps)].tolist(), 0.0]
     given = inputs.tensor(steps, "steps", torch.float64)

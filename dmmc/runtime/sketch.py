@@ -28,7 +28,8 @@ class Mixture:
     def fit(units: Tensor) -> Mixture:
         """From [count, positions, d], by halving the most scattered cell across its principal axis."""
         points = units.flatten(1)
-        whole, cells = [], [points]
+        whole: list[Tensor] = []
+        cells = [points]
         while cells and len(cells) + len(whole) < min(_MOST_CELLS, 512 // points.shape[1]):
             cells.sort(key=lambda cell: float(cell.var(0, correction=0).sum()) * len(cell))
             cell = cells.pop()

@@ -16,12 +16,12 @@ def main_variants(program: Program, dtype: torch.dtype = torch.float32) -> list[
     """Noising and loss as a training step launches them, with a time per sample, and the step as sampling does."""
     state_type = torch.int64 if program.site.states else dtype
     state, real, time = (torch.empty(1, dtype=kind) for kind in (state_type, dtype, torch.float64))
-    noise, seed = torch.empty(1, dtype=torch.promote_types(dtype, torch.float32)), torch.tensor(0)
+    seed = torch.tensor(0)
     launches: dict[str, tuple[dict[str, Any], dict[str, torch.dtype]]] = {
-        "corrupt": ({"x0": state, "t": time, "seed": seed}, {"xt": state_type, "noise": noise.dtype}),
+        "corrupt": ({"x0": state, "t": time, "seed": seed}, {"xt": state_type}),
         "loss": (
-            {"out": real, "x0": state, "xt": state, "noise": noise, "t": time, "weight": time, "scale": 1.0},
-            {"total": noise.dtype, "gradient": dtype},
+            {"out": real, "x0": state, "xt": state, "t": time, "weight": time, "scale": 1.0},
+            {"total": torch.promote_types(dtype, torch.float32), "gradient": dtype},
         ),
         "step": ({"out": real, "xt": state, "t": 1.0, "s": 0.0, "seed": seed}, {"xs": state_type}),
     }

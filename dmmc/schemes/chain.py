@@ -7,7 +7,6 @@ logits. Sums over y are split into the row's own states x and x₀, taken in flo
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 from dmmc.ir import functions as fn
@@ -64,12 +63,10 @@ class ChainScheme:
         self.working = MASK & (fn.equal(self.xt, self.x) if len(states.targets) == 1 else True)
 
     def kernels(self) -> list[Kernel]:
-        loss = self._loss()
         return [
             self._noising("corrupt", _X0, lift(1.0), self.x0_checks),
             self._noising("start", _ORIGIN, _INFORMED, ()),
-            loss,
-            replace(loss, name="integrand"),
+            self._loss(),
             self._step(),
             self._log_transition(),
             self._kernel("natural", "Data, checked.", (row_output("origin", (_X0,)),), self.x0_checks, MASK),
@@ -187,7 +184,7 @@ class ChainScheme:
         )
 
     def _data_step(self, then: Marginal, kept: Node, gained: Vector) -> tuple[Node, Node]:
-        """If the last jump came after s, x_s is a fresh draw given x₀. Most rows learn without logits that they stay."""
+        """If the last jump came after s, x_s is a fresh draw given x₀. Most rows stay, and read no logits."""
         m_x, arrived = self.states.mass(self.now.m, self.x), self.states.mass(gained, self.x)
         chance = uniform(0)
         fresh = named("fresh", self.states.draw(then.m, then.alpha, uniform(1)), "-1 stands for x0")

@@ -46,8 +46,8 @@ class GaussianScheme:
         return [
             self._noising("corrupt", z0, (self._inside("x0"),), self._load("x0")),
             self._noising("start", self._load("origin"), (), self._load("x0")),
-            self._loss("loss", self._load("noise"), ()),
-            self._loss("integrand", self._implied_noise(self.now, self.factor), self._pair_checks(self.factor)),
+            self._loss("loss_from_noise", self._load("noise"), ()),
+            self._loss("loss", self._implied_noise(self.now, self.factor), self._pair_checks(self.factor)),
             self._step(),
             self._log_transition(),
             Kernel(
@@ -157,7 +157,8 @@ class GaussianScheme:
             kept = [entry > _LEAST_SIGNAL_KEPT for entry in forward.pivots()] if forward.is_diagonal() else None
             early = self.clock.t < self.flow.last_time if self.flow.numbers.singular else True
             informed = [fn.every([k] if kept else []) & early for k in kept or forward.pivots()]
-            back = Matrix(self.size, lambda i, j, back=back: fn.where(informed[j], back[i, j], 0.0))
+            whole = back
+            back = Matrix(self.size, lambda i, j: fn.where(informed[j], whole[i, j], 0.0))
         from_y, from_out = self.prediction.noise
         return Linear(back @ (Matrix.identity(self.size) - self.factor @ from_y), -back @ self.factor @ from_out)
 
@@ -226,7 +227,7 @@ class GaussianScheme:
             row_output("features", features),
             row_output("clarity", (clarity,)),
             row_output("base", base),
-            row_output("gain", tuple(entry for row in gain.rows for entry in row)),
+            row_output("gain", gain.entries()),
         )
         checks = (*self.clock.after_zero, self._inside("xt"))
         return Kernel(

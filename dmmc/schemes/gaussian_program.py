@@ -78,7 +78,7 @@ def _pace(
     numbers: Tabulation, times: np.ndarray, ratios: np.ndarray, needs_signal: bool
 ) -> tuple[Pace, tuple[float, ...]]:
     if numbers.singular:
-        last = max(1, np.count_nonzero(ratios[:, 0] >= FAINTEST_SIGNAL) - 1)
+        last = max(1, int(np.count_nonzero(ratios[:, 0] >= FAINTEST_SIGNAL)) - 1)
         times, ratios = times[: last + 1].copy(), ratios[: last + 1]
         times[-1] = times[-1] if needs_signal else numbers.flow.end_time
     # Steps crowd where data of unit scale has its detail; the logarithm still resolves every other scale.

@@ -57,6 +57,7 @@ class Launch(Compiled):
         self._compiled = _machine_code(f"{printer.header}\n\n{printer.source()}", kernel.name)
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._compiled.address)
         self._cost = 10 * kernel.columns * len(plan.loops) + (20 if kernel.wide_rows else 2) * len(plan.row) + 20
+        self._is_even = not plan.loops
 
         buffers = kernel.buffers()
         self._tables = [buffer.data for buffer in buffers if buffer.data is not None]
@@ -81,8 +82,10 @@ class Launch(Compiled):
             name: host.allocate((-(-rows // chunk),), torch.float64) if summed else host.allocate(*layouts[name])
             for name, summed in self._outputs
         }
+        # Where rows cost alike, each thread takes one stretch: its caches and prefetchers then serve it alone.
+        span = chunk * -(-rows // (chunk * torch.get_num_threads())) if self._is_even else chunk
         job = self._job(
-            *(0, 0, rows, sites, chunk),
+            *(0, 0, rows, sites, chunk, span),
             *[read(inputs[name]) for name, read in self._inputs],
             *self._tables,
             *map(Tensor.data_ptr, results.values()),

@@ -1,10 +1,14 @@
 """What generated Triton code calls. It keeps to `triton.language`, which every target and the interpreter have."""
 
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 # Triton reads annotations as types of its own, so only its constexpr marks can stand here.
 
 import triton
 import triton.language as tl
+
+from dmmc.runtime.support import PHILOX_ROUNDS
+
+_PHILOX_ROUNDS = tl.constexpr(PHILOX_ROUNDS)
 
 
 @triton.jit
@@ -100,7 +104,7 @@ def search(weights, fraction):
 def _philox(seed, stream: tl.constexpr, index):
     low = index.to(tl.uint32)
     zero = tl.zeros_like(low)
-    return tl.philox(seed, low, (index >> 32).to(tl.uint32), zero + stream, zero)
+    return tl.philox(seed, low, (index >> 32).to(tl.uint32), zero + stream, zero, _PHILOX_ROUNDS)
 
 
 @triton.jit
