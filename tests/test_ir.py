@@ -4,15 +4,22 @@ import math
 import pickle
 import random
 
+import numpy as np
 import pytest
+import sympy as sp
 import torch
+from oracles.checks import assert_frequencies
+from scipy import stats
 
 from dmmc.ir import functions as fn
 from dmmc.ir.gradient import gradient
 from dmmc.ir.kernel import Kernel, Output
-from dmmc.ir.nodes import COLUMN, Buffer, Level, column_peak, column_pick, column_sum, lift
+from dmmc.ir.nodes import COLUMN, Buffer, Dice, Level, column_peak, column_pick, column_sum, lift
 from dmmc.ir.ops import Kind
 from dmmc.ir.program import Pace, Program, Site
+from dmmc.ir.rounds import iterate
+from dmmc.language import numeric
+from dmmc.lower.expressions import Lowering
 from dmmc.runtime.launch import Launcher
 
 TIME = Buffer("t", Kind.FLOAT, Level.SAMPLE)[0]
@@ -125,3 +132,36 @@ def test_zero_terms_vanish_and_slow_factors_leave_the_inner_loop():
     assert (x * (TIME - TIME) + fn.exp(x) * 0).equals(0)
     assert fn.where(lift(False) & (x < 1), x, TIME) is TIME
     assert (x * TIME / fn.exp(TIME)).args[1] is x
+
+
+def test_rounds_go_on_until_each_row_is_done(target):
+    dice, rate = Dice(), Buffer("rate", Kind.FLOAT, Level.ROW)[0]
+
+    def advance(now):
+        wait = now["wait"] - fn.log(dice.uniform()) / rate
+        return {"wait": wait, "count": now["count"] + fn.where(wait < TIME, 1, 0)}, wait < TIME
+
+    rounds, final = iterate({"wait": 0.0, "count": 0}, rate > 0, advance)
+    kernel = pickle.loads(pickle.dumps(Kernel("poisson", "", (output("count", final["count"]),), rounds=rounds)))
+    rates, times = torch.tensor([0.0, 3.0]).repeat(2, 1500), torch.tensor([1.0, 4.0])
+    given = {"rate": rates, "t": times, "seed": torch.tensor(5)}
+    counts = run(target, kernel, rates.shape, given, {"count": (rates.shape, torch.int64)})["count"]
+    assert not counts[:, ::2].any()
+    for row, mean in zip(counts[:, 1::2], (3, 12), strict=True):
+        assert_frequencies(row, stats.poisson.pmf(range(60), mean))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_every_accepted_function_matches_numpy(target, dtype):
+    x = sp.Symbol("x", real=True)
+    unary = [f for f in numeric.FUNCTIONS if issubclass(f, sp.Function) and f not in (sp.Mod, sp.KroneckerDelta)]
+    expressions = [f(x) for f in unary if f is not sp.DiracDelta] + [sp.Mod(x, 3), sp.Max(x, 1, -x), sp.sin(1000 * x)]
+    values = torch.tensor([[-9.3, -1.7, -0.75, -0.01, 1e-4, 0.3, 0.875, 1.5, 7.9, 21.0]], dtype=torch.float32).to(dtype)
+    nodes = Lowering({x: Buffer("x", Kind.FLOAT, Level.ROW)[0]}).vector(expressions)
+    kernel = Kernel("functions", "", (Output(Buffer("all", Kind.FLOAT, Level.ROW, len(nodes)), nodes),))
+    found = run(target, kernel, (1, 10), {"x": values}, {"all": ((10, len(nodes)), dtype)})["all"]
+    for expression, column in zip(expressions, found.T.numpy(), strict=True):
+        expected = numeric.evaluate(expression, {x: values[0].double().numpy()})
+        known = np.isfinite(expected) & ((values[0] > 0).numpy() | (not expression.has(sp.loggamma, sp.factorial)))
+        rtol = 1e-11 if dtype == torch.float64 else 2e-3 if expression == sp.sin(1000 * x) else 3e-5
+        np.testing.assert_allclose(column[known], expected[known], rtol, atol=1e-30, err_msg=str(expression))

@@ -6,13 +6,16 @@ and works through each a chunk at a time.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from dmmc.emit.printer import ATOM, Printer, Variant, offset
 from dmmc.ir.kernel import Output
-from dmmc.ir.nodes import COLUMN, Buffer, Level, Node, operands
+from dmmc.ir.nodes import COLUMN, Buffer, Level, Node, operands, ordered
 from dmmc.ir.ops import Kind
-from dmmc.ir.schedule import Loop, column_nodes, worth_keeping
+from dmmc.ir.rounds import MAX_ROUNDS, Rounds
+from dmmc.ir.schedule import Loop, at_level, column_nodes, worth_keeping
 from dmmc.ir.unroll import unrolled
 
 # A job is an array of 64-bit words: these, then one per buffer that is read, then one per output.
@@ -57,6 +60,9 @@ class NumbaPrinter(Printer):
     def leaf(self, node: Node) -> str:
         if node.op in ("normal", "uniform"):
             return self.cast(f"{node.op}_{node.data}[row - start]", self.dtype_of(node))
+        if node.op == "carried":
+            text = f"{node.data}_by_row[row - start]"
+            return self.cast(text, "bool") if node.kind == Kind.BOOL else text
         if node.op != "load":
             return "i32(column)" if node.op == "column" else "row"
         buffer, index = (
@@ -82,8 +88,9 @@ class NumbaPrinter(Printer):
             self.line(f'"""{self.kernel.summary}"""')
             self._unpack_job()
             self.define(plan.constant)
-            randoms = [node for node in plan.row + plan.setup if node.op in ("normal", "uniform")]
-            for node in randoms:
+            for node in self.kernel.rounds.variables if self.kernel.rounds else ():
+                self.line(f"{node.data}_by_row = lib.on_stack({MAX_CHUNK}, {_TYPES.get(self.dtype_of(node), 'i32')})")
+            for node in _randoms(plan.roots()):
                 dtype = _TYPES[self.dtype_of(node) if node.op == "normal" else "float64"]
                 self.line(f"{node.op}_{node.data} = lib.on_stack({MAX_CHUNK}, {dtype})")
             scratch = self._allocate_scratch()
@@ -91,9 +98,8 @@ class NumbaPrinter(Printer):
             self.line("start = span * lib.claim(job)")
             with self.block("while start < rows:"):
                 self.line("stop = min(start + chunk, rows)")
-                for node in randoms:
-                    name = f"{node.op}_{node.data}"
-                    self.line(f"lib.fill_{node.op}({name}, {self.value(node.args[0])}, {node.data}, start, stop)")
+                if self.kernel.rounds:
+                    self._print_rounds(self.kernel.rounds)
                 self._print_chunk()
                 self.line("start = stop if stop % span else span * lib.claim(job)")
             for name in scratch:
@@ -121,20 +127,45 @@ class NumbaPrinter(Printer):
             self.line(f"{name} = lib.on_heap({size}, {dtype})")
         return list(arrays)
 
+    @contextlib.contextmanager
+    def _each_row(self, roots: Sequence[Node]) -> Iterator[None]:
+        """A loop over the chunk's rows, with the random numbers and the samples' values that `roots` need."""
+        for node in _randoms(roots):
+            name = f"{node.op}_{node.data}"
+            self.line(f"lib.fill_{node.op}({name}, {self.value(node.args[0])}, {self.stream(node)}, start, stop)")
+        per_sample = at_level(roots, Level.SAMPLE)
+        if self.variant.per_row or not per_sample:
+            with self.block("for row in range(start, stop):"):
+                self.define(per_sample)
+                yield
+            return
+        with self.block("for sample in range(start // sites, (stop - 1) // sites + 1):"):
+            self.define(per_sample)
+            with self.block("for row in range(max(start, sample * sites), min(stop, (sample + 1) * sites)):"):
+                yield
+
+    def _print_rounds(self, rounds: Rounds) -> None:
+        """A chunk's rows take each round together, so that it vectorises. Those that are done stand still."""
+
+        def update(values: tuple[Node, ...]) -> None:
+            self.line("busy = False")
+            with self._each_row(values):
+                self.define(at_level(values, Level.ROW))
+                for variable, value in zip(rounds.variables, values, strict=True):
+                    self.line(f"{variable.data}_by_row[row - start] = {self.value(value, self.dtype_of(variable))}")
+                self.line(f"busy |= {self.value(values[-1])}")
+
+        update(rounds.first)
+        with self.round(f"while busy and turn < {MAX_ROUNDS}:"):
+            update(rounds.updated)
+
     def _print_chunk(self) -> None:
         plan = self.plan
         totals = [output.buffer for output in plan.outputs if output.buffer.level == Level.CONSTANT]
         for buffer in totals:
             self.line(f"{buffer.name}_so_far = {self.literal('0.0', self.dtype(Kind.FLOAT, Level.ROW), False)}")
-        if self.variant.per_row or not plan.sample:
-            with self.block("for row in range(start, stop):"):
-                self.define(plan.sample)
-                self._print_row()
-        else:
-            with self.block("for sample in range(start // sites, (stop - 1) // sites + 1):"):
-                self.define(plan.sample)
-                with self.block("for row in range(max(start, sample * sites), min(stop, (sample + 1) * sites)):"):
-                    self._print_row()
+        with self._each_row(plan.final_roots()):
+            self._print_row()
         for buffer in totals:
             self.line(f"{self.pointers[buffer]}[start // chunk] = {buffer.name}_so_far")
 
@@ -255,3 +286,7 @@ class NumbaPrinter(Printer):
         self.line(f"within, _ = lib.search(block_weights, {count}, fraction)")
         self.line(f"{name} = block * {_BLOCK} + within if found >= 0 else -1")
         self.texts[node] = name, ATOM
+
+
+def _randoms(roots: Sequence[Node]) -> list[Node]:
+    return [node for node in ordered(roots) if node.op in ("normal", "uniform")]

@@ -12,7 +12,8 @@ from typing import ClassVar
 from dmmc.ir.kernel import Kernel
 from dmmc.ir.nodes import POLYNOMIAL_TERMS, Buffer, Level, Node, ordered
 from dmmc.ir.ops import OPS, Kind
-from dmmc.ir.schedule import Schedule, schedule
+from dmmc.ir.rounds import STREAMS_PER_ROUND
+from dmmc.ir.schedule import Schedule, at_level, schedule
 
 ATOM = 9  # the precedence of a name or a call
 _INLINE_WIDTH = 56
@@ -30,6 +31,14 @@ _FIXED_NAMES = (
     "lib",
     "job",
     "math",
+    "turn",
+    "busy",
+    "lane",
+    "inside",
+    "live",
+    "chunk",
+    "span",
+    "grid",
 )
 
 
@@ -62,6 +71,7 @@ class Printer:
         self.plan: Schedule = schedule(variant.kernel)
         self.lines: list[str] = []
         self._indent = 0
+        self._in_round = False
         self._taken = Counter(_FIXED_NAMES)
         self.texts: ChainMap[Node, tuple[str, int]] = ChainMap()
         buffers = [*self.kernel.buffers(), *(output.buffer for output in self.kernel.outputs)]
@@ -164,17 +174,44 @@ class Printer:
         """Computes `nodes` here. One that is short and used once, by another of them, needs no variable."""
         here = set(nodes)
         for node in nodes:
+            if node in self.texts:
+                continue
             users = self._users[node]
             if node.op == "name":
                 self.assign(node, self.value(node.args[0]), *node.data)
                 continue
             text, precedence = self._expression(node)
             user = users[0] if len(users) == 1 and users[0] in here else None
-            short = len(text) <= _INLINE_WIDTH and node.op != "load"
+            short = len(text) <= _INLINE_WIDTH and node.op not in ("load", "carried")
             if text.isidentifier() or (user is not None and (short or user.op == "name")):
                 self.texts[node] = text, precedence
             else:
                 self.assign(node, text, node.data.name if node.op == "load" else "v")
+
+    def stream(self, node: Node) -> str:
+        return f"{node.data} + {STREAMS_PER_ROUND} * turn" if self._in_round else str(node.data)
+
+    @contextlib.contextmanager
+    def round(self, opening: str) -> Iterator[None]:
+        self.line("turn = 0")
+        with self.block(opening):
+            self.line("turn += 1")
+            self._in_round = True
+            yield
+            self._in_round = False
+
+    def print_rounds(self, spread: str, opening: str) -> None:
+        """For back ends whose variables hold many rows. `spread` makes a first value so, and `opening` the loop."""
+        if (rounds := self.kernel.rounds) is None:
+            return
+        self.define(at_level(rounds.first, Level.ROW))
+        for variable, first in zip(rounds.variables, rounds.first, strict=True):
+            dtype = self.dtype_of(variable)
+            self.assign(variable, spread.format(value=self.cast(self.value(first, dtype), dtype)), variable.data)
+        names = [self.value(variable) for variable in rounds.variables]
+        with self.round(opening.format(going=names[-1])):
+            self.define(at_level(rounds.updated, Level.ROW))
+            self.line(f"{', '.join(names)} = {', '.join(map(self.value, rounds.updated))}")
 
     def _expression(self, node: Node) -> tuple[str, int]:
         if node.op == "load" and len(node.args) == 2:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dmmc.emit.printer import ATOM, Printer
 from dmmc.ir.nodes import COLUMN, Level, Node, operands, ordered
+from dmmc.ir.rounds import MAX_ROUNDS
 from dmmc.ir.schedule import column_nodes
 
 
@@ -24,7 +25,7 @@ class TorchPrinter(Printer):
     def leaf(self, node: Node) -> str:
         dtype = self.dtype_of(node)
         if node.op in ("normal", "uniform"):
-            return f"lib.{node.op}({self.value(node.args[0])}, {node.data}, grid, torch.{dtype})"
+            return f"lib.{node.op}({self.value(node.args[0])}, {self.stream(node)}, grid, torch.{dtype})"
         if node.op != "load":
             return "grid.row()" if node.op == "row" else f"grid.column({self.kernel.columns})"
         buffer, index = node.data, node.args[0]
@@ -44,7 +45,9 @@ class TorchPrinter(Printer):
         inputs = [self.pointers[buffer] for buffer in self.kernel.buffers()]
         with self.function(self.kernel.name, ["grid", *inputs]):
             self.line(f'"""{self.kernel.summary}"""')
-            self.define(plan.constant + plan.sample + plan.row + plan.setup)
+            self.define(plan.constant + plan.sample)
+            self.print_rounds("grid.spread({value})", f"while turn < {MAX_ROUNDS} and {{going}}.any():")
+            self.define(plan.row + plan.setup)
             self.line(f"valid = {self.value(plan.valid, precedence=ATOM)}.all()")
             results = []
             for output in plan.outputs:

@@ -13,7 +13,8 @@ from dmmc.emit.printer import ATOM, Printer, Variant, offset
 from dmmc.ir.kernel import Output
 from dmmc.ir.nodes import Buffer, Level, Node, operands, ordered
 from dmmc.ir.ops import Kind
-from dmmc.ir.schedule import Loop, Schedule, column_nodes
+from dmmc.ir.rounds import MAX_ROUNDS
+from dmmc.ir.schedule import Loop, Schedule, at_level, column_nodes
 
 
 class Tile(NamedTuple):
@@ -41,7 +42,7 @@ def _tile(plan: Schedule, coefficients: int) -> Tile:
         columns = min(_power_of_two(plan.kernel.columns), 2048)
         light = len(plan.row) + len(plan.setup) + 4 * coefficients < 100
         return Tile(max(1, min(128, 512 // columns)), columns, 8 if columns > 1024 else 4, 128 if light else 255)
-    values = (len(plan.row) + 2 * coefficients) * (2 if plan.kernel.wide_rows else 1)
+    values = (len(at_level(plan.roots(), Level.ROW)) + 2 * coefficients) * (2 if plan.kernel.wide_rows else 1)
     return Tile(1024 if values < 32 else 512 if values < 128 else 128, 0, 4, 128 if values < 128 else 255)
 
 
@@ -86,9 +87,9 @@ class TritonPrinter(Printer):
     def leaf(self, node: Node) -> str:
         dtype = self.dtype_of(node)
         if node.op == "normal":
-            return f"lib.normal({self.value(node.args[0])}, {node.data}, start, ROWS, {_type(dtype)})"
+            return f"lib.normal({self.value(node.args[0])}, {self.stream(node)}, start, ROWS, {_type(dtype)})"
         if node.op == "uniform":
-            return f"lib.uniform({self.value(node.args[0])}, {node.data}, row).to({_type(dtype)})"
+            return f"lib.uniform({self.value(node.args[0])}, {self.stream(node)}, row).to({_type(dtype)})"
         if node.op != "load":
             return node.op
         buffer, index = node.data, node.args[0]
@@ -150,6 +151,7 @@ class TritonPrinter(Printer):
 
     def _print_rows(self) -> None:
         plan = self.plan
+        self.print_rounds("lib.per_row({value}, row)", f"while (turn < {MAX_ROUNDS}) & lib.some({{going}} & inside):")
         self.define(plan.row)
         self._require(plan.valid, "inside")
         if not plan.loops:
@@ -157,7 +159,7 @@ class TritonPrinter(Printer):
                 self._store_row(output, [self.value(value) for value in output.values])
             return
         self.line(f"live = inside & {self.value(self.kernel.active, precedence=3)}")
-        with self.block("if tl.max(live.to(tl.int32)) > 0:"):
+        with self.block("if lib.some(live):"):
             self.define(plan.setup)
             for loop in plan.loops:
                 self._print_loop(loop)

@@ -9,6 +9,7 @@ from typing import Any
 from dmmc.ir.functions import where
 from dmmc.ir.nodes import Buffer, Level, Node, lift, literal, make, ordered, rewrite
 from dmmc.ir.ops import Kind
+from dmmc.ir.rounds import Rounds
 
 FAULT = "fault"
 _ALWAYS = lift(True)
@@ -45,7 +46,7 @@ class Kernel:
     """Rows that are not `active` skip their column loops, and the checks that depend on those.
 
     Values that are the same across a sample are computed in float64, and so are those of a row if
-    `wide_rows`. The rest use the launch's working precision.
+    `wide_rows`. The rest use the launch's working precision. A kernel has columns or `rounds`, not both.
     """
 
     name: str
@@ -55,10 +56,14 @@ class Kernel:
     active: Node = _ALWAYS
     columns: int = 0
     wide_rows: bool = False
+    rounds: Rounds | None = None
 
     def roots(self) -> list[Node]:
         values = [value for output in self.outputs for value in output.values + output.idle]
-        return [*(check.holds for check in self.checks), self.active, *values]
+        return [*(check.holds for check in self.checks), self.active, *values, *self.round_roots()]
+
+    def round_roots(self) -> list[Node]:
+        return self.rounds.roots() if self.rounds else []
 
     def buffers(self) -> list[Buffer]:
         """The inputs and tables that are read."""
@@ -73,6 +78,7 @@ class Kernel:
             ),
             checks=tuple(replace(check, holds=image(check.holds)) for check in self.checks),
             active=image(self.active),
+            rounds=self.rounds and self.rounds.mapped(image),
         )
 
     def specialised(self, outputs: Collection[str], given: Collection[str], shared: Collection[str]) -> Kernel:

@@ -6,6 +6,7 @@ zero therefore vanishes from the kernel, with all the work that fed it.
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
 import weakref
@@ -53,7 +54,7 @@ class Buffer:
 
 
 class Node:
-    """`op` is a key of `OPS`, a reduction, or one of literal, load, row, column, normal, uniform and name."""
+    """`op` is a key of `OPS`, a reduction, or one of literal, load, row, column, normal, uniform, carried, name."""
 
     __slots__ = ("__weakref__", "args", "data", "kind", "level", "op")
     __array_priority__ = 1  # NumPy scalars defer to the operators below
@@ -246,6 +247,21 @@ def normal(stream: int) -> Node:
 def uniform(stream: int) -> Node:
     """A 53-bit uniform in [0, 1) per row."""
     return make("uniform", (SEED,), stream, Kind.FLOAT, Level.ROW)
+
+
+class Dice:
+    """Hands out independent random numbers, each on a stream of its own."""
+
+    def __init__(self) -> None:
+        self._streams = itertools.count()
+
+    def normal(self) -> Node:
+        return normal(next(self._streams))
+
+    def uniform(self) -> Node:
+        """Strictly between 0 and 1 in either precision. It has its finest detail near 0, so map that end to tails."""
+        draw = uniform(next(self._streams))
+        return apply("where", draw < 1, draw + 2.0**-54, 1 - 2.0**-24)
 
 
 def column_sum(body: Node) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dmmc.ir.functions import every, where
@@ -24,7 +25,7 @@ class Loop:
 
 @dataclass
 class Schedule:
-    """In order: `constant` once, `sample` per sample, `row` per row, then on active rows `setup` and `loops`.
+    """In order: `constant` once, `sample` per sample, any rounds, `row`, and on active rows `setup` and `loops`.
 
     A schedule without loops is flat: its outputs' values already account for rows that are not active.
     `valid` is checked on every row, and `valid_after` once a row's loops are done.
@@ -41,6 +42,9 @@ class Schedule:
     valid_after: Node
 
     def roots(self) -> list[Node]:
+        return self.final_roots() + self.kernel.round_roots()
+
+    def final_roots(self) -> list[Node]:
         values = [value for output in self.outputs for value in output.values + output.idle]
         return [self.valid, self.valid_after, *values, *[self.kernel.active] * bool(self.loops)]
 
@@ -73,10 +77,11 @@ def schedule(kernel: Kernel) -> Schedule:
         if depth[node]:
             loop = loops[depth[node] - 1]
             (loop.reductions if node.op in REDUCTIONS else loop.after).append(node)
+    everything = ordered([*kernel.round_roots(), *nodes])
     return Schedule(
         kernel,
-        constant=[node for node in nodes if node.level == Level.CONSTANT and node.op != "literal"],
-        sample=[node for node in nodes if node.level == Level.SAMPLE],
+        constant=[node for node in everything if node.level == Level.CONSTANT and node.op != "literal"],
+        sample=[node for node in everything if node.level == Level.SAMPLE],
         row=[node for node in rows if node in early],
         setup=[node for node in rows if node not in early and not depth[node]],
         loops=loops,
@@ -89,6 +94,10 @@ def schedule(kernel: Kernel) -> Schedule:
 def _merged(output: Output, active: Node) -> Output:
     pairs = zip(output.values, output.idle_values, strict=True)
     return Output(output.buffer, tuple(where(active, value, idle) for value, idle in pairs))
+
+
+def at_level(roots: Iterable[Node], level: Level) -> list[Node]:
+    return [node for node in ordered(roots) if node.level == level]
 
 
 def column_nodes(roots: list[Node], known: frozenset[Node] = frozenset()) -> list[Node]:

@@ -7,9 +7,9 @@ from typing import Any
 import sympy as sp
 
 from dmmc.errors import Error
-from dmmc.language.exact import expression, expressions
+from dmmc.language.exact import expressions
 from dmmc.language.spaces import Finite, Space
-from dmmc.language.symbols import with_values
+from dmmc.language.symbols import positive_number
 from dmmc.language.validation import Terms, validate
 
 
@@ -57,12 +57,9 @@ class Generator:
         self.diffusion = _diffusion(expressions(diffusion, "diffusion"), volatility, space)
         self.jump = _scalar(expressions(jump, "jump"))
         self.compensated = compensated and not isinstance(space, Finite)
-        self.horizon = expression(horizon, "horizon")
+        self.horizon = positive_number(horizon, "horizon")
         self.reference = _reference(reference, space)
-        end = with_values(self.horizon)
-        if not (end.is_number and end.is_positive):
-            raise Error(f"horizon must be a positive number, not {horizon}.")
-        self.end_time = float(end)
+        self.end_time = float(self.horizon)
         validate(Terms(space, self.drift, self.diffusion, self.jump, self.end_time))
 
     def __repr__(self) -> str:

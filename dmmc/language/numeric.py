@@ -10,7 +10,7 @@ import numpy as np
 import sympy as sp
 
 from dmmc.errors import Error
-from dmmc.language.symbols import Entry, Parameter, Schedule
+from dmmc.language.symbols import Entry, Parameter, Schedule, Slot
 
 
 def _folded(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -95,6 +95,8 @@ def evaluate(expr: sp.Basic, values: Mapping[sp.Symbol, Any]) -> np.ndarray:
             return np.bool_(bool(node))
         if isinstance(node, Entry):
             return _look_up(node, [visit(index) for index in node.indices])
+        if isinstance(node, Slot):
+            return np.maximum(np.searchsorted(node.args[0].array, visit(node.args[1]), side="right") - 1.0, 0)
         if isinstance(node, sp.Piecewise):
             conditions = [np.asarray(visit(piece.cond), dtype=bool) for piece in node.args]
             return np.select(conditions, [visit(piece.expr) for piece in node.args], np.nan)

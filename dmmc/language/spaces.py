@@ -9,7 +9,7 @@ from typing import Any
 import sympy as sp
 
 from dmmc.errors import Error
-from dmmc.language.symbols import Coordinate
+from dmmc.language.symbols import Coordinate, positive_number
 
 MAX_DIMENSION = 16
 MAX_STATES = 2**24
@@ -49,6 +49,7 @@ class Continuous(Space):
 
     lower: sp.Expr = -sp.oo
     upper: sp.Expr = sp.oo
+    period: sp.Expr = sp.S.Zero
 
     def __init__(self, d: int | None = None) -> None:
         if d is not None:
@@ -67,6 +68,20 @@ class Positive(Continuous):
     """A positive number or, with `d`, a point of the positive orthant."""
 
     lower = sp.S.Zero
+
+
+class Torus(Continuous):
+    """A number in [0, period) or, with `d`, a vector of them. A jump's y − x is its displacement before wrapping.
+
+    Functions on it are periodic functions on the whole line, so it has no walls.
+    """
+
+    def __init__(self, d: int | None = None, period: Any = 1) -> None:
+        super().__init__(d)
+        self.period = positive_number(period, "period")
+
+    def __repr__(self) -> str:
+        return f"Torus({', '.join([str(self.d)] * bool(self.d) + [f'period={self.period}'] * (self.period != 1))})"
 
 
 class Finite(Space):

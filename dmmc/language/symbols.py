@@ -187,6 +187,16 @@ class Entry(sp.Expr):
         return rf"{name}\left({', '.join(map(printer._print, self.indices))}\right)"
 
 
+class Slot(sp.Expr):
+    """`Slot(table, value)` is the last index at which a rising table is at most `value`, or else 0."""
+
+    is_commutative = True
+    is_integer = True
+
+    def _eval_derivative(self, symbol: sp.Symbol) -> sp.Expr:
+        return sp.S.Zero
+
+
 def written_out(expr: Any) -> Any:
     """`expr` with every named schedule replaced by its definition."""
     while schedules := expr.atoms(Schedule):
@@ -198,3 +208,12 @@ def with_values(expr: Any) -> Any:
     """`expr` with schedules written out and every parameter replaced by its value."""
     expr = written_out(expr)
     return expr.xreplace({parameter: parameter.value for parameter in expr.atoms(Parameter)})
+
+
+def positive_number(value: Any, name: str) -> sp.Expr:
+    """An exact constant, which may hold parameters."""
+    constant = expression(value, name)
+    number = with_values(constant)
+    if not (number.is_number and number.is_positive):
+        raise Error(f"{name} must be a positive number, not {value}.")
+    return constant

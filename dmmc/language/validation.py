@@ -53,6 +53,9 @@ def validate(terms: Terms) -> None:
         noisy = _check_diffusion(terms, points) | _check_jump_density(terms, space, points)
         if isinstance(space, Positive):
             _check_stays_positive(terms, points)
+        if space.period:
+            _check_periodic(terms, float(space.period), points)
+        _check_continuous(terms, points)
     if not noisy:
         raise Error("The generator has no noise: give a diffusion, a volatility or a jump rate that is not zero.")
 
@@ -86,6 +89,8 @@ def probe_points(space: Continuous, end_time: float) -> Points:
     for symbol in space.xs + space.ys:
         signs = 1 if isinstance(space, Positive) else random.choice([-1, 1], _PROBES)
         points[symbol] = signs * 10 ** (decades * random.uniform(-1, 1, _PROBES))
+        if space.period:
+            points[symbol] = float(space.period) * random.uniform(0 if symbol in space.xs else -0.5, 1, _PROBES)
     return points
 
 
@@ -251,3 +256,38 @@ def _check_stays_positive(terms: Terms, points: Points) -> None:
                 sp.Tuple(x, drift, variance),
                 wall,
             )
+
+
+def _check_periodic(terms: Terms, period: float, points: Points) -> None:
+    for name, term in (("drift", terms.drift), ("diffusion", terms.diffusion)):
+        values = evaluate_matrix(term, points)
+        for x in terms.space.xs:
+            gap = np.abs(evaluate_matrix(term, points | {x: points[x] + period}) - values).max(axis=(1, 2))
+            message = f"{name} is not periodic in {x}{{at}}. On {terms.space} write it with sin(2π x/period) or cos."
+            _refuse_where(gap > 1e-7 * np.abs(values).max(), message, term, points)
+
+
+def _check_continuous(terms: Terms, points: Points) -> None:
+    """At a step in D the backward drift ∇·D is infinite. Bisection along random chords homes in on one."""
+    steps = terms.diffusion.atoms(sp.Piecewise, sp.sign, sp.Heaviside, sp.floor, sp.ceiling, sp.Mod)
+    if not any(step.has(*terms.space.xs) for step in steps):
+        return
+
+    def at(ends: np.ndarray) -> np.ndarray:
+        return evaluate_matrix(terms.diffusion, points | dict(zip(terms.space.xs, ends, strict=True)))
+
+    def gap(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return np.abs(at(first) - at(second)).max(axis=(1, 2))
+
+    low, high = (np.array([points[symbol] for symbol in symbols]) for symbols in (terms.space.xs, terms.space.ys))
+    whole = gap(low, high)
+    for _ in range(48):
+        middle = (low + high) / 2
+        left = gap(low, middle) > gap(middle, high)
+        low, high = np.where(left, low, middle), np.where(left, middle, high)
+    _refuse_where(
+        gap(low, high) > 1e-3 * whole + 1e-9 * np.abs(at(low)).max(axis=(1, 2)),
+        "diffusion is discontinuous{at}, so the backward process has no drift there. Smooth the step, as with tanh.",
+        terms.diffusion,
+        points | dict(zip(terms.space.xs, low.round(9), strict=True)),
+    )

@@ -4,46 +4,23 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import sympy as sp
 
 from dmmc.ir import functions as fn
+from dmmc.ir.matrix import Matrix, Vector
 from dmmc.ir.nodes import Node, lift, named, table
-from dmmc.language.symbols import Parameter
+from dmmc.ir.ops import Kind
+from dmmc.language.symbols import Entry, Parameter, Slot, t
+from dmmc.lower.functions import FUNCTIONS
+
+_NOT_SMOOTH = (sp.Piecewise, sp.Min, sp.Max, sp.Heaviside, sp.Mod, Entry)
 
 
 class NotLowerable(Exception):
     """Kernels have no op for this expression."""
-
-
-def _sinh(x: Node) -> Node:
-    return 0.5 * (fn.expm1(x) - fn.expm1(-x))
-
-
-def _asinh(x: Node) -> Node:
-    size = abs(x)
-    magnitude = fn.log1p(size + size * (size / (1 + fn.sqrt(1 + x * x))))
-    return fn.where(x < 0, -magnitude, magnitude)
-
-
-def _tanh(x: Node) -> Node:
-    decay = fn.expm1(-2 * abs(x))
-    return fn.where(x < 0, decay, -decay) / (2 + decay)
-
-
-_FUNCTIONS: dict[type, Callable[[Node], Node]] = {
-    sp.exp: fn.exp,
-    sp.log: fn.log,
-    sp.sin: fn.sin,
-    sp.cos: fn.cos,
-    sp.tan: lambda x: fn.sin(x) / fn.cos(x),
-    sp.sinh: _sinh,
-    sp.cosh: lambda x: 0.5 * (fn.exp(x) + fn.exp(-x)),
-    sp.tanh: _tanh,
-    sp.asinh: _asinh,
-    sp.Abs: abs,
-}
 
 
 def parameter_nodes(expressions: Iterable[sp.Basic]) -> dict[sp.Symbol, Node]:
@@ -55,31 +32,74 @@ def parameter_nodes(expressions: Iterable[sp.Basic]) -> dict[sp.Symbol, Node]:
 
 def lower(expr: sp.Expr, variable: sp.Symbol, value: Node, parameters: Mapping[sp.Symbol, Node]) -> Node:
     """A function of one `variable`, evaluated at `value`."""
-    return _Lowering(variable, {variable: value, **parameters}).value(expr)
+    return Lowering({variable: value, **parameters}, variable).value(expr)
 
 
-class _Lowering:
-    def __init__(self, variable: sp.Symbol, bindings: dict[sp.Symbol, Node]) -> None:
-        self.variable, self.bindings = variable, bindings
+class Lowering:
+    """Expressions at the values in `bindings`. Functions of `variable` alone keep their digits near its zero."""
+
+    def __init__(self, bindings: Mapping[sp.Symbol, Node], variable: sp.Symbol = t) -> None:
+        self.variable, self._known = variable, dict(bindings)
+
+    def vector(self, entries: Iterable[sp.Expr]) -> Vector:
+        return tuple(map(self.value, entries))
+
+    def matrix(self, entries: sp.MatrixBase) -> Matrix:
+        return Matrix(entries.rows, lambda i, j: self.value(entries[i, j]))
 
     def at_zero(self, expr: sp.Expr) -> sp.Expr:
-        return expr.xreplace({self.variable: sp.S.Zero})
+        """NaN unless `expr` is a smooth function of the variable alone."""
+        alone = all(symbol == self.variable or isinstance(symbol, Parameter) for symbol in expr.free_symbols)
+        return expr.xreplace({self.variable: sp.S.Zero}) if alone and not expr.has(*_NOT_SMOOTH) else sp.nan
 
-    def value(self, expr: sp.Expr) -> Node:
-        if expr in self.bindings:
-            return self.bindings[expr]
-        if expr.is_number and not expr.has(sp.Integral):
+    def value(self, expr: Any) -> Node:
+        expr = sp.S(expr)
+        if expr not in self._known:
+            self._known[expr] = self._lowered(expr)
+        return self._known[expr]
+
+    def _lowered(self, expr: Any) -> Node:
+        if expr in (sp.true, sp.false):
+            return lift(bool(expr))
+        if isinstance(expr, Entry):
+            flat = table("table", expr.table.array.ravel())
+            index = lift(0)
+            for position, size in zip(expr.indices, expr.table.array.shape, strict=True):
+                # Whatever an idle or a faulty row holds, it must not read outside the table.
+                number = self.value(position)
+                inside = (number >= 0) & (number < size)
+                number = fn.where(inside, number, 0)
+                index = index * size + (number if number.kind == Kind.INT else fn.truncate(number))
+            return flat[index]
+        if isinstance(expr, Slot):
+            edges, value = table("edges", expr.args[0].array), self.value(expr.args[1])
+            return fn.last_true(lambda index: edges[index] <= value, edges.width)
+        if isinstance(expr, sp.Piecewise):
+            result = lift(0.0)
+            for branch, condition in reversed(expr.args):
+                result = fn.where(self.value(condition), self.value(branch), result)
+            return result
+        if expr in (sp.oo, -sp.oo):
+            return lift(float(expr))
+        if isinstance(expr, sp.Expr) and expr.is_number and not expr.has(sp.Integral):
             if not expr.is_real and not expr.evalf().is_real:
                 raise NotLowerable(expr)
             return lift(float(expr))
         if expr.is_Add:
             if self.at_zero(expr) == 0 and not expr.is_polynomial(self.variable):
                 return self.increment(expr)
+            constant, rest = expr.as_coeff_Add()
+            if constant != 0 and isinstance(growth := -rest / constant, sp.exp):
+                return -float(constant) * fn.expm1(self.value(growth.exp))
             return fn.total(map(self.value, expr.args))
         if expr.is_Mul:
             below = [1 / factor for factor in expr.args if factor.is_Pow and factor.exp.is_negative]
             above = [factor for factor in expr.args if not (factor.is_Pow and factor.exp.is_negative)]
-            return _product(map(self.value, above)) / _product(map(self.value, below))
+            product = _product(map(self.value, above)) / _product(map(self.value, below))
+            # A factor that switches the product off does so even where the others are undefined.
+            for switch in (factor for factor in above if isinstance(factor, sp.Piecewise | sp.Heaviside)):
+                product = fn.where(fn.equal(self.value(switch), 0.0), 0.0, product)
+            return product
         if expr.is_Pow:
             return self.power(*expr.args)
         if isinstance(expr, sp.log) and expr.has(self.variable) and self.at_zero(expr.args[0]) == 1:
@@ -88,9 +108,9 @@ class _Lowering:
             return fn.where(growth > -0.5, fn.log1p(growth), fn.log(self.value(expr.args[0])))
         if isinstance(expr, sp.log) and expr.args[0].as_coeff_Add()[0] == 1:
             return fn.log1p(self.value(expr.args[0] - 1))
-        if type(expr) not in _FUNCTIONS:
+        if type(expr) not in FUNCTIONS:
             raise NotLowerable(expr)
-        return _FUNCTIONS[type(expr)](self.value(expr.args[0]))
+        return FUNCTIONS[type(expr)](*map(self.value, expr.args))
 
     def power(self, base: sp.Expr, exponent: sp.Expr) -> Node:
         if not ((2 * exponent).is_Integer and abs(exponent) <= 64):

@@ -57,7 +57,9 @@ class Launch(Compiled):
         self._compiled = _machine_code(f"{printer.header}\n\n{printer.source()}", kernel.name)
         self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._compiled.address)
         self._cost = 10 * kernel.columns * len(plan.loops) + (20 if kernel.wide_rows else 2) * len(plan.row) + 20
-        self._is_even = not plan.loops
+        self._cost *= 64 if kernel.rounds else 1
+        self._least_chunk = max(4, 4096 // self._cost & ~3) if plan.loops else 64
+        self._is_even = not (plan.loops or kernel.rounds)
 
         buffers = kernel.buffers()
         self._tables = [buffer.data for buffer in buffers if buffer.data is not None]
@@ -77,7 +79,7 @@ class Launch(Compiled):
     def __call__(self, batch: int, sites: int, inputs: Inputs, layouts: Layouts) -> dict[str, Tensor] | None:
         rows = batch * sites
         # Chunks do not depend on the number of threads, so neither does the rounding of a total.
-        chunk = min(MAX_CHUNK, max(4, min(rows // 32, 2**24 // self._cost) & ~3, 4096 // self._cost & ~3))
+        chunk = min(MAX_CHUNK, max(self._least_chunk, min(rows // 32, 2**24 // self._cost) & ~3))
         results = {
             name: host.allocate((-(-rows // chunk),), torch.float64) if summed else host.allocate(*layouts[name])
             for name, summed in self._outputs

@@ -25,14 +25,14 @@ from dmmc.runtime.support.numba_intrinsics import (
     to_float16,
     where,
 )
-from dmmc.runtime.support.numba_math import exp, expm1, expm1mx, inline, log, log1p
+from dmmc.runtime.support.numba_math import cos, exp, expm1, expm1mx, inline, log, log1p, sin
 from dmmc.runtime.support.numba_random import fill_normal, fill_uniform
 
 __all__ = [
-    "accumulate", "bool", "claim", "exp", "expm1", "expm1mx", "fill_normal", "fill_uniform", "floor",
+    "accumulate", "bool", "claim", "cos", "exp", "expm1", "expm1mx", "fill_normal", "fill_uniform", "floor",
     "from_bfloat16", "from_bits", "from_float16", "from_order_key", "int8", "int16", "log", "log1p", "on_heap",
-    "on_stack", "order_key", "pointer", "polynomial", "prefetch", "release", "search", "to_bfloat16", "to_float16",
-    "uint8", "uint16", "where",
+    "on_stack", "order_key", "pointer", "polynomial", "prefetch", "release", "search", "sin", "to_bfloat16",
+    "to_float16", "uint8", "uint16", "where",
 ]  # fmt: skip
 
 

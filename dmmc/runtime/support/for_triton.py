@@ -23,6 +23,11 @@ def per_row(value, rows):
 
 
 @triton.jit
+def some(flags):
+    return tl.max(flags.to(tl.int32)) > 0
+
+
+@triton.jit
 def _exp_tail(x):
     """eˣ − 1 − x by its series, for |x| < ¼."""
     terms: tl.constexpr = 13 if x.dtype == tl.float64 else 7
@@ -101,10 +106,10 @@ def search(weights, fraction):
 
 
 @triton.jit
-def _philox(seed, stream: tl.constexpr, index):
+def _philox(seed, stream, index):
     low = index.to(tl.uint32)
     zero = tl.zeros_like(low)
-    return tl.philox(seed, low, (index >> 32).to(tl.uint32), zero + stream, zero, _PHILOX_ROUNDS)
+    return tl.philox(seed, low, (index >> 32).to(tl.uint32), zero + tl.cast(stream, tl.uint32), zero, _PHILOX_ROUNDS)
 
 
 @triton.jit
@@ -127,7 +132,7 @@ def normal_pair(first, second, dtype: tl.constexpr):
 
 
 @triton.jit
-def normal(seed, stream: tl.constexpr, start, ROWS: tl.constexpr, dtype: tl.constexpr):
+def normal(seed, stream, start, ROWS: tl.constexpr, dtype: tl.constexpr):
     w0, w1, w2, w3 = _philox(seed, stream, start // 4 + tl.arange(0, ROWS // 4))
     n0, n1 = normal_pair(w0, w1, dtype)
     n2, n3 = normal_pair(w2, w3, dtype)
@@ -135,7 +140,7 @@ def normal(seed, stream: tl.constexpr, start, ROWS: tl.constexpr, dtype: tl.cons
 
 
 @triton.jit
-def uniform(seed, stream: tl.constexpr, row):
+def uniform(seed, stream, row):
     w0, w1, w2, w3 = _philox(seed, stream, row >> 1)
     odd = (row & 1) == 1
     bits = (tl.where(odd, w2, w0).to(tl.int64) << 21) | (tl.where(odd, w3, w1) >> 11).to(tl.int64)

@@ -13,7 +13,7 @@ import numpy as np
 from numba import float32, float64, int32, int64, njit
 from numba.extending import overload
 
-from dmmc.runtime.support.numba_intrinsics import from_bits, horner, to_bits, where
+from dmmc.runtime.support.numba_intrinsics import floor, from_bits, horner, to_bits, where
 
 # Full fastmath would drop NaN and infinity, and undo the range reductions below.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}}
@@ -48,6 +48,12 @@ def series(real: Any, coefficient: Callable[[int], float], single: int, double: 
     """The leading coefficients of a power series, highest first, as many as the precision needs."""
     count = single if real == float32 else double
     return tuple(_layout(real)[0](coefficient(k)) for k in reversed(range(count)))
+
+
+def trigonometric_series(real: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Those of sin(x)/x and cos(x) in x², for |x| ≤ π/4."""
+    sine = series(real, lambda k: (-1) ** k / math.factorial(2 * k + 1), 5, 9)
+    return sine, series(real, lambda k: (-1) ** k / math.factorial(2 * k), 5, 9)
 
 
 @per_precision
@@ -145,3 +151,38 @@ def log(x: Any) -> Any:
 def log1p(x: Any) -> Any:
     one = _layout(x)[0](1)
     return lambda x: _log_edges(one + x, log_of_normal(one + x, x))
+
+
+@per_precision
+def _turned_sine(x: Any, quarters: Any) -> Any:
+    """sin(x + quarters·π/2)."""
+    real = _layout(x)[0]
+    sine_series, cosine_series = trigonometric_series(x)
+    # π/2 in three parts, of which the first two are short enough for exact products.
+    bits = 12 if x == float32 else 26
+    high = math.floor(math.pi / 2 * 2 ** (bits - 1)) / 2 ** (bits - 1)
+    middle = math.floor((math.pi / 2 - high) * 2 ** (2 * bits - 1)) / 2 ** (2 * bits - 1)
+    low = math.pi / 2 - high - middle + math.cos(math.pi / 2)
+
+    def body(x: Any, quarters: Any) -> Any:
+        k = floor(x * real(2 / math.pi) + real(0.5))
+        angle = x - k * real(high) - k * real(middle) - k * real(low)
+        # An argument too large to have a phase must still give a value in [−1, 1].
+        angle = where(abs(angle) > real(1), real(0), angle)
+        turns = (k + real(quarters)) * real(0.25)
+        turns -= floor(turns)
+        odd = (turns == real(0.25)) | (turns == real(0.75))
+        value = where(odd, horner(angle * angle, cosine_series), angle * horner(angle * angle, sine_series))
+        return where(turns >= real(0.5), -value, value)
+
+    return body
+
+
+@inline
+def sin(x: Any) -> Any:
+    return _turned_sine(x, 0)
+
+
+@inline
+def cos(x: Any) -> Any:
+    return _turned_sine(x, 1)

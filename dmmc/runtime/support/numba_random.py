@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from numba import float64, int32, int64, uint32, uint64
+from numba import int32, int64, uint32, uint64
 
 from dmmc.runtime.support import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
-from dmmc.runtime.support.numba_intrinsics import horner, where
-from dmmc.runtime.support.numba_math import inline, log_of_normal, per_precision, series
+from dmmc.runtime.support.numba_intrinsics import from_bits, horner, where
+from dmmc.runtime.support.numba_math import inline, log_of_normal, per_precision, trigonometric_series
 
 
 @inline
@@ -30,8 +30,7 @@ def philox(seed: int, stream: int, index: int) -> tuple[Any, ...]:
 def normal_pair(first: Any, second: Any, like: Any) -> Any:
     """Box–Muller on two words, in the precision of the pointer `like`."""
     real = like.dtype
-    sine_series = series(real, lambda k: (-1) ** k / math.factorial(2 * k + 1), 5, 9)
-    cosine_series = series(real, lambda k: (-1) ** k / math.factorial(2 * k), 5, 9)
+    sine_series, cosine_series = trigonometric_series(real)
 
     def body(first: Any, second: Any, like: Any) -> Any:
         u = (real(first) + real(0.5)) * real(2.0**-32)
@@ -57,8 +56,14 @@ def fill_normal(draws: Any, seed: int, stream: int, start: int, stop: int) -> No
 
 
 @inline
+def _fraction(high: Any, low: Any) -> float:
+    """53 bits over 2⁵³. Each half is laid in a float's mantissa, since few CPUs convert vectors of long integers."""
+    upper = from_bits(int64(high) | 0x4130000000000000) - 2.0**20
+    return upper + (from_bits((int64(low) >> 11) | 0x3FE0000000000000) - 0.5)
+
+
+@inline
 def fill_uniform(draws: Any, seed: int, stream: int, start: int, stop: int) -> None:
     for i in range((stop - start + 1) >> 1):
         w0, w1, w2, w3 = philox(seed, stream, (start >> 1) + i)
-        draws[2 * i] = float64((int64(w0) << 21) | (int64(w1) >> 11)) * 2.0**-53
-        draws[2 * i + 1] = float64((int64(w2) << 21) | (int64(w3) >> 11)) * 2.0**-53
+        draws[2 * i], draws[2 * i + 1] = _fraction(w0, w1), _fraction(w2, w3)
