@@ -157,7 +157,7 @@ def test_every_accepted_function_matches_numpy(target, dtype):
     unary = [f for f in numeric.FUNCTIONS if issubclass(f, sp.Function) and f not in (sp.Mod, sp.KroneckerDelta)]
     expressions = [f(x) for f in unary if f is not sp.DiracDelta] + [sp.Mod(x, 3), sp.Max(x, 1, -x), sp.sin(1000 * x)]
     values = torch.tensor([[-9.3, -1.7, -0.75, -0.01, 1e-4, 0.3, 0.875, 1.5, 7.9, 21.0]], dtype=torch.float32).to(dtype)
-    nodes = Lowering({x: Buffer("x", Kind.FLOAT, Level.ROW)[0]}).vector(expressions)
+    nodes = tuple(map(Lowering({x: Buffer("x", Kind.FLOAT, Level.ROW)[0]}).value, expressions))
     kernel = Kernel("functions", "", (Output(Buffer("all", Kind.FLOAT, Level.ROW, len(nodes)), nodes),))
     found = run(target, kernel, (1, 10), {"x": values}, {"all": ((10, len(nodes)), dtype)})["all"]
     for expression, column in zip(expressions, found.T.numpy(), strict=True):

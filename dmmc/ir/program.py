@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dmmc.errors import Error
 from dmmc.ir.kernel import Kernel
 
 
@@ -18,6 +20,24 @@ class Site:
     lower: float = -math.inf
     states: int = 0
     reserved: tuple[int, ...] = ()
+    period: float = 0.0
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user asked of `compile`. None leaves a choice to the compiler."""
+
+    predict: str | None
+    objective: str | None
+    t_min: float | None
+    proposals: int
+
+    def settled(self, predictions: Sequence[str], objectives: Sequence[str], kind: str) -> tuple[str, str]:
+        """The prediction and the objective, among those that apply to this `kind`. The first is the default."""
+        for name, choice, options in (("predict", self.predict, predictions), ("objective", self.objective, objectives)):
+            if choice is not None and choice not in options:
+                raise Error(f"{name}={choice!r} does not apply to {kind}. Use {' or '.join(map(repr, options))}.")
+        return self.predict or predictions[0], self.objective or objectives[0]
 
 
 @dataclass(frozen=True)
@@ -34,7 +54,10 @@ class Pace:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """`memory[i]` bounds, in total variation, how much of its start a site keeps at `pace.times[i]`."""
+    """`memory[i]` bounds, in total variation, how much of its start a site keeps at `pace.times[i]`.
+
+    It is empty where that must be measured. A potential is rated at `proposals` jumps from a site.
+    """
 
     site: Site
     predict: str
@@ -43,6 +66,8 @@ class Program:
     kernels: dict[str, Kernel]
     pace: Pace
     memory: tuple[float, ...]
+    objective: str = "incoming"
+    proposals: int = 0
 
     def __deepcopy__(self, memo: Any) -> Program:
         return self

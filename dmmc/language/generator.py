@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import sympy as sp
 
 from dmmc.errors import Error
 from dmmc.language.exact import expressions
-from dmmc.language.spaces import Finite, Space
+from dmmc.language.spaces import Finite, Real, Space, Torus
 from dmmc.language.symbols import positive_number
 from dmmc.language.validation import Terms, validate
 
@@ -61,6 +62,14 @@ class Generator:
         self.reference = _reference(reference, space)
         self.end_time = float(self.horizon)
         validate(Terms(space, self.drift, self.diffusion, self.jump, self.end_time))
+
+    def without_jumps(self, added_drift: sp.MatrixBase) -> Generator:
+        """The motion between jumps, unwrapped. It need not be a valid declaration by itself: it may have no noise."""
+        motion = copy.copy(self)
+        motion.drift, motion.jump, motion.compensated = self.drift + added_drift, sp.S.Zero, False
+        if isinstance(self.space, Torus):
+            motion.space = Real(self.space.d)
+        return motion
 
     def __repr__(self) -> str:
         terms = {"drift": self.drift, "diffusion": self.diffusion}

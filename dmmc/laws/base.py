@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,8 +45,11 @@ class Law:
 class Reference(Law):
     """The law q₀ from which sampling starts."""
 
-    def __init__(self, rule: str, *statements: Statement) -> None:
-        self.rule, self._statements = rule, list(statements)
+    def __init__(self, rule: str, *statements: Statement, formulas: Iterable[Formula] = ()) -> None:
+        self.rule, self._statements, self._formulas = rule, list(statements), list(formulas)
+
+    def formulas(self) -> list[Formula]:
+        return self._formulas
 
     def statements(self) -> list[Statement]:
         return self._statements

@@ -20,8 +20,8 @@ class GaussianLaw(Transition):
 
     def __init__(self, generator: Generator) -> None:
         space = generator.space
-        if not isinstance(space, Continuous) or generator.jump != 0:
-            raise NoMatch("the process jumps on a continuous space" if isinstance(space, Continuous) else "")
+        if not isinstance(space, Continuous) or space.period or generator.jump != 0:
+            raise NoMatch("")
         if any(kink.has(*space.xs) for kink in generator.drift.atoms(*KINKS)):
             raise NoMatch("the drift is not smooth, and so not affine")
         self.is_scalar = space.d is None

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dmmc.language.generator import Generator
 from dmmc.laws.base import NoMatch, Reference, Transition
 from dmmc.laws.gaussian import GaussianLaw
+from dmmc.laws.levy import LevyLaw
+from dmmc.laws.simulated import SimulatedLaw
 from dmmc.laws.target_rate import TargetRateLaw
 
-RULES = (GaussianLaw, TargetRateLaw)
+RULES = (GaussianLaw, TargetRateLaw, LevyLaw, SimulatedLaw)
 
 
 class UnknownLaw(Transition):
@@ -16,13 +18,16 @@ class UnknownLaw(Transition):
 
 
 def transition_law(generator: Generator) -> Transition:
-    reasons = []
+    reasons: list[str] = []
     for rule in RULES:
         try:
-            return rule(generator)
+            law = rule(generator)
+            if isinstance(law, SimulatedLaw):
+                law.explain(reasons)
+            return law
         except NoMatch as mismatch:
-            reasons.append(str(mismatch))
-    return UnknownLaw([reason for reason in reasons if reason])
+            reasons += [reason for reason in [str(mismatch)] if reason and reason not in reasons]
+    return UnknownLaw(reasons)
 
 
 def reference_law(generator: Generator, transition: Transition) -> Reference:

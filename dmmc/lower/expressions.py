@@ -10,7 +10,6 @@ from typing import Any
 import sympy as sp
 
 from dmmc.ir import functions as fn
-from dmmc.ir.matrix import Matrix, Vector
 from dmmc.ir.nodes import Node, lift, named, table
 from dmmc.ir.ops import Kind
 from dmmc.language.symbols import Entry, Parameter, Slot, t
@@ -39,13 +38,7 @@ class Lowering:
     """Expressions at the values in `bindings`. Functions of `variable` alone keep their digits near its zero."""
 
     def __init__(self, bindings: Mapping[sp.Symbol, Node], variable: sp.Symbol = t) -> None:
-        self.variable, self._known = variable, dict(bindings)
-
-    def vector(self, entries: Iterable[sp.Expr]) -> Vector:
-        return tuple(map(self.value, entries))
-
-    def matrix(self, entries: sp.MatrixBase) -> Matrix:
-        return Matrix(entries.rows, lambda i, j: self.value(entries[i, j]))
+        self.variable, self.known = variable, dict(bindings)
 
     def at_zero(self, expr: sp.Expr) -> sp.Expr:
         """NaN unless `expr` is a smooth function of the variable alone."""
@@ -54,9 +47,9 @@ class Lowering:
 
     def value(self, expr: Any) -> Node:
         expr = sp.S(expr)
-        if expr not in self._known:
-            self._known[expr] = self._lowered(expr)
-        return self._known[expr]
+        if expr not in self.known:
+            self.known[expr] = self._lowered(expr)
+        return self.known[expr]
 
     def _lowered(self, expr: Any) -> Node:
         if expr in (sp.true, sp.false):

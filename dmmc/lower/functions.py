@@ -12,7 +12,7 @@ import sympy as sp
 from numpy.polynomial import Chebyshev, Polynomial
 
 from dmmc.ir import functions as fn
-from dmmc.ir.nodes import Node, lift
+from dmmc.ir.nodes import Node, lift, table
 
 # B₂ₖ/(2k(2k − 1)), the coefficients of Stirling's series.
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
@@ -20,6 +20,14 @@ _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 /
 
 def _series(x: Node, coefficients: Iterable[float]) -> Node:
     return functools.reduce(lambda total, term: total * x + float(term), reversed(list(coefficients)), lift(0.0))
+
+
+def interpolated(x: Node, knots: np.ndarray, values: np.ndarray) -> Node:
+    """The piecewise linear function through points whose `knots` never fall."""
+    slopes = np.diff(values) / np.where(np.diff(knots) > 0, np.diff(knots), np.inf)
+    starts = table("knots", knots)
+    index = fn.last_true(lambda i: starts[i] <= x, len(slopes))
+    return table("values", values)[index] + table("slopes", slopes)[index] * (x - starts[index])
 
 
 def _odd(x: Node, magnitude: Node) -> Node:

@@ -22,6 +22,7 @@ class Clock:
     """The times of a launch. `t` and `s` stop at `last_time`, where rates are still finite; `exact` does not."""
 
     def __init__(self, end_time: float, last_time: float) -> None:
+        self.last_time = last_time
         self.exact = named("t", fn.minimum(_T, end_time))
         self.t, self.s = named("t", fn.minimum(_T, last_time)), named("s", fn.minimum(_S, last_time))
         in_range = (_T >= 0) & (_T <= end_time * _ROUNDING)
@@ -45,11 +46,11 @@ def row_output(name: str, values: tuple[Node, ...], idle: tuple[Node, ...] = ())
     return Output(Buffer(name, values[0].kind, Level.ROW, len(values)), values, idle)
 
 
-def loss_outputs(integrand: Node, out: Buffer, by_column: bool) -> tuple[Output, ...]:
+def loss_outputs(integrand: Node, out: Buffer, by_column: bool, signed: bool = False) -> tuple[Output, ...]:
     """The weighted integrand per site and in total, and its gradient in the network's output."""
     weight = _SCALE * _WEIGHT
-    # The integrand is a divergence: below zero lies only rounding error.
-    value = weight * fn.maximum(integrand, 0.0)
+    # Unless it is `signed` the integrand is a divergence, and below zero lies only rounding error.
+    value = weight * (integrand if signed else fn.maximum(integrand, 0.0))
     entries = (COLUMN,) if by_column else tuple(map(lift, range(out.width)))
     slopes = gradient(integrand, weight * _UPSTREAM, out, entries)
     return (

@@ -1,0 +1,120 @@
+"""Rejection sampling, for densities with no closed form: a tabulated base, and a bound on what a base leaves over."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import sympy as sp
+
+from dmmc.jumps.probes import Dice, Probes, dice_in, thrown
+from dmmc.jumps.shapes import Shape, along_random_ray, norm, sphere_area
+from dmmc.jumps.terms import Chart, Term, product
+from dmmc.language.symbols import Slot, Table
+
+# Shells of equal width in log r, from the outside in: the tail then takes the finely resolved small uniforms.
+_OUTERMOST, _WIDTH, _SHELLS, _PER_SHELL = 41, sp.Rational(1, 16), 1024, 4
+_RAYS = 128
+_QUANTILES = (0.5, 0.16, 0.84, 0.023, 0.977, 5e-4, 1 - 5e-4)
+_MOST_PROBES = 15
+_LEAST_ACCEPTED = 0.05
+LOST_SHARE = 1e-4
+
+
+def tabulated_shapes(term: Term, chart: Chart, probes: Probes) -> Iterator[Shape]:
+    """Step functions of the distance from the state, and from the origin, that follow the density."""
+    constants = [factor for factor in term.factors if not factor.has(*term.free)]
+    profile = product(factor for factor in term.factors if factor not in constants)
+    states = [probes.space.xs[probes.zs.index(z)] for z in term.free]
+    centres = [[sp.S.Zero] * len(states)]
+    centres += [[chart.gap(x, sp.Integer(chart.logarithmic)) for x in states]] * profile.has(*states)
+    for centre in centres:
+        offsets = [z - middle for z, middle in zip(term.free, centre, strict=True)]
+        shifted = profile.xreplace({z: z + middle for z, middle in zip(term.free, centre, strict=True)})
+        if (heights := _heights(shifted, term.free, probes)) is None:
+            continue
+        dice, radius = Dice(), norm(offsets)
+        shell = Slot(Table("shares", np.append(0, heights.cumsum()[:-1]) / heights.sum()), dice.uniform())
+        draw = along_random_ray(term.free, sp.exp(_OUTERMOST - _WIDTH * (shell + dice.uniform())), dice)
+        place = (_OUTERMOST - sp.log(radius)) / _WIDTH
+        height = Table("heights", heights / heights.sum())[sp.floor(place, evaluate=False)]
+        inverse = radius ** len(states) * sphere_area(len(states)) * _WIDTH
+        yield Shape(
+            "tabulated",
+            product(constants),
+            {z: middle + draw[z] for z, middle in zip(term.free, centre, strict=True)},
+            product([*constants, height / inverse, place > 0, place < _SHELLS]),
+            profile * inverse / height,
+        )
+
+
+def _heights(profile: sp.Expr, free: tuple[sp.Symbol, ...], probes: Probes) -> np.ndarray | None:
+    """The mass per shell, on average over rays and moderate states. None if it does not die away at both ends."""
+    radii = np.exp(_OUTERMOST - float(_WIDTH) * (np.arange(_SHELLS * _PER_SHELL) + 0.5) / _PER_SHELL)
+    rays = np.random.default_rng(3).normal(size=(len(free), _RAYS // 2, 1))
+    rays = np.concatenate([rays, -rays], axis=1) / np.tile(np.linalg.norm(rays, axis=0), (2, 1))
+    given = {symbol: np.tile(values[: _RAYS // 2], (2, 1)) for symbol, values in probes.states.items()}
+    values = probes.values(profile, given | dict(zip(free, rays * radii, strict=True)))
+    with np.errstate(all="ignore"):
+        masses = np.nan_to_num(values * radii ** len(free), nan=0, posinf=0).reshape(2, _RAYS // 2, -1).sum(axis=0)
+    heights = (masses / np.maximum(masses.sum(axis=1, keepdims=True), 1e-300)).mean(axis=0)
+    heights = np.pad(heights.reshape(_SHELLS, _PER_SHELL).max(axis=1), 1)
+    # An edge of the support may lie between two of the radii that were tried.
+    heights = np.maximum(heights[1:-1], np.maximum(heights[:-2], heights[2:]))
+    ends = max(heights[0], heights[-1])
+    return np.where(heights > 1e-30, heights, 0) if 0 < heights.sum() and ends < 1e-6 * heights.sum() else None
+
+
+def bound(shape: Shape, probes: Probes) -> tuple[sp.Expr, float]:
+    """What `shape.rest` stays below at a state, and the share of draws that are then accepted.
+
+    A constant serves if it wastes little. Otherwise each state takes the largest rest at a few quantiles of the
+    base, times a margin that leaves less than `LOST_SHARE` of the rate above it.
+    """
+    if shape.rest == 1:
+        return sp.S.One, 1.0
+    rests = np.nan_to_num(probes.values(shape.rest, probes.draws(shape.draw)), posinf=1e300)
+    dice = dice_in(*shape.draw.values())
+    extremes = [_rest_at(shape, thrown(dice, q), probes) for q in _quantiles(len(dice), (1e-12, 1 - 1e-12))]
+    largest = max(rests.max(), *(values.max() for values in extremes))
+    # Far out, a large mass and a small rest may cancel, and a constant would then waste nearly every draw.
+    lopsided = shape.mass.has(*probes.space.xs) and np.quantile(rests.mean(axis=1), 0.02) < 1e-3 * largest
+    rests = rests[probes.moderate]
+    if not (mean := rests.mean(axis=1)).any():
+        return sp.S.One, 0.0
+    constant = 1 if np.isin(rests, (0, 1)).all() else 2 ** (math.ceil(4 * math.log2(1.02 * largest)) / 4)
+    accepted = np.median(mean[mean > 0]) / constant
+    if (accepted > _LEAST_ACCEPTED and not lopsided) or not shape.rest.has(*probes.states):
+        return sp.Float(constant), accepted
+    throws = [thrown(dice, q) for q in _quantiles(len(dice), _QUANTILES)[:_MOST_PROBES]]
+    local = np.maximum.reduce([_rest_at(shape, throw, probes) for throw in throws])[probes.moderate]
+    for margin in 1.25 * 2 ** np.arange(7):
+        if (np.maximum(rests - margin * local, 0).mean(axis=1) / np.maximum(mean, 1e-300)).mean() < LOST_SHARE:
+            points = [{z: value.xreplace(_exact(throw)) for z, value in shape.draw.items()} for throw in throws]
+            peak = sp.Max(*dict.fromkeys(shape.rest.xreplace(point) for point in points), evaluate=False)
+            share = np.median(mean / np.maximum(margin * local[:, 0], 1e-300))
+            if share > min(accepted, _LEAST_ACCEPTED):
+                return sp.Float(margin) * peak, share
+    return sp.Float(constant), accepted
+
+
+def _quantiles(count: int, levels: tuple[float, ...]) -> list[np.ndarray]:
+    """Throws with one die at each level and the others near their middles, on either side."""
+    throws = [
+        tuple(np.where(np.arange(count) == die, level, others))
+        for level in levels
+        for others in (0.45, 0.55)
+        for die in range(count)
+    ]
+    return [np.array(throw) for throw in dict.fromkeys(throws)]
+
+
+def _exact(throw: dict[sp.Symbol, np.ndarray]) -> dict[sp.Symbol, sp.Expr]:
+    return {die: sp.Float(value) for die, value in throw.items()}
+
+
+def _rest_at(shape: Shape, throw: dict[sp.Symbol, np.ndarray], probes: Probes) -> np.ndarray:
+    values = probes.values(shape.rest, {z: probes.values(value, throw) for z, value in shape.draw.items()})
+    states = len(next(iter(probes.states.values())))
+    return np.broadcast_to(np.nan_to_num(values, posinf=1e300), (states, 1))

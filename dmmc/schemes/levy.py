@@ -1,0 +1,125 @@
+"""Exact noising for a `LevyLaw`: one round per jump, then one draw of everything Gaussian and stable."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import sympy as sp
+
+from dmmc.errors import Error
+from dmmc.ir import functions as fn
+from dmmc.ir.kernel import Kernel
+from dmmc.ir.matrix import Matrix, Vector, plus
+from dmmc.ir.nodes import Dice, Level, Node, Value, lift, named
+from dmmc.ir.rounds import MAX_ROUNDS, Rounds, Variables, iterate
+from dmmc.jumps.probes import dice_in
+from dmmc.language.symbols import t
+from dmmc.laws.levy import LevyLaw, StablePart
+from dmmc.lower.flow import LoweredFlow
+from dmmc.lower.functions import interpolated
+from dmmc.schemes.common import MASK, row_output
+from dmmc.schemes.dynamics import Dynamics, chosen, select
+from dmmc.schemes.times import mesh
+
+
+def levy_noising(law: LevyLaw, dynamics: Dynamics) -> Kernel:
+    return _Noising(law, dynamics).kernel()
+
+
+class _Noising:
+    def __init__(self, law: LevyLaw, dynamics: Dynamics) -> None:
+        self.law, self.dynamics, self.size, self.dice = law, dynamics, dynamics.size, Dice()
+        self.flow, self.time = LoweredFlow(law.motion.flow), dynamics.clock.t
+        self.total_rate = sp.Add(*(component.rate for component in law.finite))
+        # The sum of Gaussian jumps is Gaussian: rounds need only add up its moments.
+        self.gaussian = [c.is_exact and c.shape.spread is not None and len(c.term.free) == self.size for c in law.finite]
+        self.slots = [(i, j) for i in range(self.size) for j in range(i + 1)]
+
+    def kernel(self) -> Kernel:
+        dynamics, sites, dice = self.dynamics, self.dynamics.sites, self.dice
+        x0, instant = sites.load("x0"), self.flow.at(dynamics.clock.exact)
+        logarithmic = dynamics.jumps.chart.logarithmic
+        parts = [instant.shift, instant.signal.named("alpha")(tuple(map(fn.log, x0)) if logarithmic else x0)]
+        covariance, rounds = instant.covariance.named("variance"), None
+        if self.law.finite:
+            rounds, mean, spread = self._jumps()
+            parts.append(mean)
+            covariance += spread
+        parts.append(covariance.cholesky().named("sigma")(tuple(dice.normal() for _ in x0)))
+        z = plus(*parts, *map(self._stable, self.law.stable))
+        xt = sites.wrapped(tuple(map(fn.exp, z)) if logarithmic else z)
+        return Kernel(
+            "corrupt",
+            "Draws x_t from its transition law.",
+            (row_output("xt", xt, x0),),
+            (*dynamics.clock.from_zero, sites.inside("x0"), sites.noised_fits(xt)),
+            MASK,
+            wide_rows=dynamics.singular or bool(self.law.stable and sites.site.period),
+            rounds=rounds,
+        )
+
+    def _jumps(self) -> tuple[Rounds, Vector, Matrix]:
+        """Jumps come at unit rate on the clock Λ(t) = ∫R. The result is the mean and covariance of their sum."""
+        dynamics, dice, size = self.dynamics, self.dice, self.size
+        times = np.append(0, mesh(dynamics.end_time, dynamics.singular))
+        nodes, weights = np.polynomial.legendre.leggauss(4)
+        inner = times[:-1, None] + np.diff(times)[:, None] * (nodes + 1) / 2
+        rates = dynamics.typical(self.total_rate, inner.ravel()).reshape(inner.shape)
+        counts = np.append(0, np.cumsum(rates @ weights / 2 * np.diff(times)))
+        if not counts[-1] < MAX_ROUNDS / 2:
+            raise Error(f"A site makes {counts[-1]:.3g} jumps by the horizon, past the limit of {MAX_ROUNDS // 2}.")
+        steady = None if self.total_rate.has(t) else dynamics.at((), self.time)(self.total_rate)
+        expected = named("expected", interpolated(self.time, times, counts) if steady is None else steady * self.time)
+
+        def contribution(level: Node) -> dict[str, Node]:
+            when = interpolated(level, counts, times) if steady is None else level / steady
+            return self._one_jump(fn.minimum(when, self.time))
+
+        # Sums that stay zero need no variable, and where every jump adds the same, a count serves for all.
+        sample = contribution(-fn.log(Dice().uniform()))
+        alike = all(value.level < Level.ROW for value in sample.values())
+        summed = ["count"] if alike else [name for name, value in sample.items() if not value.equals(0)]
+
+        def advance(now: Variables) -> tuple[Mapping[str, Value], Node]:
+            added = {"count": lift(1.0)} if alike else contribution(now["level"])
+            level = now["level"] - fn.log(dice.uniform())
+            return {"level": level} | {name: now[name] + added[name] for name in summed}, level < expected
+
+        first = -fn.log(dice.uniform())
+        rounds, final = iterate({"level": first} | dict.fromkeys(summed, 0.0), MASK & (first < expected), advance)
+        sums = {name: final["count"] * value if alike else final.get(name, lift(0.0)) for name, value in sample.items()}
+        mean = tuple(sums[f"mean_{i}"] for i in range(size))
+        return rounds, mean, Matrix(size, lambda i, j: sums[f"spread_{max(i, j)}_{min(i, j)}"])
+
+    def _one_jump(self, when: Node) -> dict[str, Node]:
+        """What a jump at this time adds to the mean and covariance at t."""
+        dynamics, dice, size, components = self.dynamics, self.dice, self.size, self.law.finite
+        values = dynamics.at((), when, dice=dice)
+        mean, spread = (lift(0.0),) * size, (lift(0.0),) * size**2
+        picks = chosen(values.each(component.rate for component in components), dice)
+        for component, pick, gaussian in zip(components, picks, self.gaussian, strict=True):
+            if gaussian:
+                centre = [z.xreplace(dict.fromkeys(dice_in(z), sp.S.Zero)) for z in component.shape.draw.values()]
+                z, spread = values.each(centre), select(pick, values.each(component.shape.spread), spread)
+            else:
+                z, chance = dynamics.throw(component, values)
+                pick = pick if component.is_exact else pick & (dice.uniform() < chance)
+            mean = select(pick, z, mean)
+        carry = self.flow.between(self.time, when)[0]
+        covariance = carry @ Matrix(size, lambda i, j: spread[i * size + j]) @ carry.T
+        means = {f"mean_{i}": entry for i, entry in enumerate(carry(mean))}
+        return means | {f"spread_{i}_{j}": covariance[i, j] for i, j in self.slots}
+
+    def _stable(self, part: StablePart) -> Vector:
+        """A normal whose variance is twice a positive (α/2)-stable variable, which Kanter's formula draws."""
+        dice, half = self.dice, self.dynamics.at((), self.time)(part.index / 2)
+        log_scale = named("log_scale", fn.log(LoweredFlow(part.flow).at(self.dynamics.clock.exact).shift[0]) / (2 * half))
+        u = dice.uniform()
+        angle, wait = math.pi * (1 - u), -fn.log1p(-dice.uniform())
+        sine = fn.sin(math.pi * fn.minimum(u, 1 - u))
+        ratio = fn.sin((1 - half) * angle) / (wait * sine)
+        log_size = 0.5 * fn.log(fn.sin(half * angle) / sine) + (1 - half) / (2 * half) * fn.log(ratio)
+        size = named("size", fn.exp(log_scale + 0.5 * math.log(2) + log_size))
+        return tuple(size * dice.normal() if axis in part.axes else lift(0.0) for axis in range(self.size))

@@ -1,0 +1,86 @@
+"""The drift and diffusion of any generator: their part of the density-free loss, and of a backward step."""
+
+from __future__ import annotations
+
+import sympy as sp
+
+from dmmc.ir import functions as fn
+from dmmc.ir.kernel import Kernel
+from dmmc.ir.matrix import Matrix, Vector, plus
+from dmmc.ir.nodes import Dice, Node, named
+from dmmc.schemes.common import MASK, loss_outputs, row_output
+from dmmc.schemes.dynamics import Dynamics
+
+
+def training_cutoff(dynamics: Dynamics) -> Node:
+    time = dynamics.clock.t
+    return dynamics.cutoff(time, 0.5 * time, fewest=16, most=1024)
+
+
+def sampling_cutoff(dynamics: Dynamics) -> Node:
+    """It shrinks with the step, and leaves so few larger jumps that a step seldom needs two."""
+    clock = dynamics.clock
+    return dynamics.cutoff(clock.t - clock.s, 0.5 * (clock.t + clock.s), fewest=0.06, most=0.2)
+
+
+def _dot(first: Vector, second: Vector) -> Node:
+    return fn.total(a * b for a, b in zip(first, second, strict=True))
+
+
+def motion_loss(dynamics: Dynamics) -> Kernel:
+    """½ s·Ds + ∇·(Ds) + L*1. The output is s, then ∇(v·s) for a `probe` v with E vvᵀ = I, which gives tr(D∇s)."""
+    sites, size, diffusion = dynamics.sites, dynamics.size, dynamics.diffusion
+    values = dynamics.at(sites.load("xt"), dynamics.clock.t, training_cutoff(dynamics), Dice())
+    out = sites.buffer("out", 2)
+    score, bend = (tuple(out[start + i] for i in range(size)) for start in (0, size))
+    times_diffusion = Matrix(size, lambda i, j: values(diffusion[i, j])).named("diffusion")
+    divergence = [dynamics.divergence(diffusion.row(i)) for i in range(size)]
+    gain = dynamics.divergence([entry / 2 - drift for entry, drift in zip(divergence, dynamics.drift, strict=True)])
+    linear = plus((0.5 * entry for entry in times_diffusion(score)), values.each(divergence))
+    integrand = _dot(linear, score) + _dot(times_diffusion(sites.load("probe")), bend) + named("gain", values(gain), "L*1")
+    return Kernel(
+        "motion_loss",
+        "The density-free form of drift and diffusion per site, and its gradient.",
+        loss_outputs(named("integrand", integrand), out, by_column=False, signed=True),
+        (*dynamics.clock.after_zero, sites.inside("xt")),
+        MASK,
+        wide_rows=dynamics.wide,
+    )
+
+
+def motion_step(dynamics: Dynamics) -> Kernel:
+    """An Euler–Maruyama step of the backward drift −b + ∇·D + Ds. The step to time 0 decodes: it adds no noise."""
+    sites, clock, size, dice = dynamics.sites, dynamics.clock, dynamics.size, Dice()
+    x, step = sites.load("xt"), named("step", clock.t - clock.s)
+    values = dynamics.at(x, 0.5 * (clock.t + clock.s), sampling_cutoff(dynamics), dice)
+    noise = Matrix(size, lambda i, j: values(dynamics.noise[i, j])).named("diffusion")
+    reversed_drift = [dynamics.divergence(dynamics.diffusion.row(i)) - dynamics.drift[i] for i in range(size)]
+    pull = noise(Matrix.diagonal(values.each(dynamics.stretches))(sites.load("out")))
+    moves = tuple(step * entry for entry in plus(values.each(dynamics.in_step_coordinates(reversed_drift)), pull))
+    if _is_superlinear(dynamics):
+        reaches = (1 + fn.sqrt(abs(a)) + 4 * fn.sqrt(step * b) for a, b in zip(x, noise.pivots(), strict=True))
+        moves = tuple(map(_tamed, moves, reaches))
+    spread = named("spread", fn.where(clock.s > 0, fn.sqrt(step), 0.0))
+    xs = dynamics.stepped(x, plus(moves, (spread * entry for entry in noise.cholesky()(tuple(dice.normal() for _ in x)))))
+    return Kernel(
+        "step",
+        "One backward step of drift and diffusion, from t to s.",
+        (row_output("xs", xs, x),),
+        (*clock.backward, sites.inside("xt"), sites.stepped_fits(xs, "out" if dynamics.has_diffusion else "xt")),
+        MASK,
+        wide_rows=dynamics.wide,
+    )
+
+
+def _is_superlinear(dynamics: Dynamics) -> bool:
+    near, far = (
+        dynamics.typical(dynamics.stiffness.xreplace({x: sp.Float(scale) * x for x in dynamics.xs}), dynamics.end_time / 2)
+        for scale in (10, 1000)
+    )
+    return not far <= 4 * near + 1e-6
+
+
+def _tamed(move: Node, reach: Node) -> Node:
+    """Euler's steps overshoot without bound on a drift that outgrows x. This changes a short step in fifth order."""
+    square = (move / reach) * (move / reach)
+    return fn.where(square > 1e8, fn.where(move < 0, -reach, reach), move / fn.sqrt(fn.sqrt(1 + square * square)))

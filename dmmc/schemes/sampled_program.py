@@ -1,0 +1,104 @@
+"""Assembles the program of a law that is known by its samples: its kernels, and its choices of times."""
+
+from __future__ import annotations
+
+import numpy as np
+import sympy as sp
+
+from dmmc.errors import Error
+from dmmc.ir import functions as fn
+from dmmc.ir.kernel import Kernel
+from dmmc.ir.nodes import Buffer, Dice, Level, lift
+from dmmc.ir.ops import Kind
+from dmmc.ir.program import Choices, Pace, Program, Site
+from dmmc.laws.levy import LevyLaw
+from dmmc.laws.sampled import SampledLaw
+from dmmc.laws.stationary import Stationary
+from dmmc.lower.functions import FUNCTIONS, interpolated
+from dmmc.schemes.common import MASK, row_output
+from dmmc.schemes.dynamics import Dynamics, select
+from dmmc.schemes.levy import levy_noising
+from dmmc.schemes.motion import motion_loss, motion_step, sampling_cutoff, training_cutoff
+from dmmc.schemes.proposals import Proposals
+from dmmc.schemes.simulation import simulated_noising
+from dmmc.schemes.times import first_time, mesh, time_kernel
+from dmmc.schemes.weighted import jump_loss, jump_pick
+
+_FIRST_NOISE, _FIRST_JUMPS = 3e-3, 1e-3
+_STEPS_PER_PROGRESS, _MOST_STEPS = 64, 2**14
+
+
+def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
+    has_jumps = bool(law.jumps.components)
+    predictions, objectives = (["potential"], ["logistic", "density_free"]) if has_jumps else (["score", "potential"], ["density_free"])
+    kind = "a process that jumps on a continuous space" if has_jumps else "a diffusion with no transition density"
+    predict, objective = choices.settled(predictions, objectives, kind)
+    if choices.t_min == 0:
+        raise Error("t_min must be above 0, where x_t is the data itself. Leave it out for the default.")
+
+    dynamics = Dynamics(law, site)
+    kernels = [levy_noising(law, dynamics) if isinstance(law, LevyLaw) else simulated_noising(dynamics)]
+    kernels += _sketch_kernels(dynamics, law.stationary)
+    if dynamics.moves:
+        kernels += [motion_loss(dynamics), motion_step(dynamics)]
+    if has_jumps:
+        proposals, clock = Proposals(dynamics), dynamics.clock
+        kernels += [
+            proposals.kernel("propose", clock.t, training_cutoff(dynamics), training=True, logistic=objective == "logistic"),
+            proposals.kernel("candidates", 0.5 * (clock.t + clock.s), sampling_cutoff(dynamics), training=False, logistic=False),
+            jump_loss(objective, endless=bool(law.jumps.singulars)),
+            jump_pick(dynamics.sites, clock, choices.proposals),
+        ]
+    t_min, pace, timing = _times(dynamics, choices.t_min)
+    named = {kernel.name: kernel for kernel in (*kernels, timing)}
+    return Program(site, predict, dynamics.end_time, t_min, named, pace, (), objective, choices.proposals)
+
+
+def _sketch_kernels(dynamics: Dynamics, stationary: Stationary | None) -> list[Kernel]:
+    """To and from the coordinate that data is sketched in. On the line it is asinh x, which draws in heavy tails."""
+    sites, dice, period = dynamics.sites, Dice(), dynamics.sites.site.period
+    there, back = (fn.log, fn.exp) if sites.site.lower == 0 else (FUNCTIONS[sp.asinh], FUNCTIONS[sp.sinh])
+    x0, origin = sites.load("x0"), sites.load("origin")
+    neutral = (lift(float(sites.site.lower == 0)),) * sites.size
+    if stationary is not None and stationary.is_uniform:
+        neutral = tuple(period * dice.uniform() for _ in x0)
+    elif stationary is not None and stationary.grid is not None and stationary.shares is not None:
+        neutral = (interpolated(dice.uniform(), stationary.shares, stationary.grid),)
+    informed = Buffer("informed", Kind.FLOAT, Level.CONSTANT)[0] > 0
+    start = sites.wrapped(select(informed, origin if period else tuple(map(back, origin)), neutral))
+    natural = x0 if period else tuple(map(there, x0))
+    return [
+        Kernel("natural", "The coordinate that data is sketched in.", (row_output("origin", natural),), (sites.inside("x0"),), MASK),
+        Kernel("origin", "A start for the forward process: from the sketch, or else neutral.", (row_output("xt", start, x0),), (), MASK),
+    ]
+
+
+def _times(dynamics: Dynamics, t_min: float | None) -> tuple[float, Pace, Kernel]:
+    """Both choices follow how far a typical site has spread, and how many jumps and relaxations it has been through."""
+    times = mesh(dynamics.end_time, dynamics.singular)
+    times = times[times <= dynamics.clock.last_time]
+    middles, widths = (times + np.append(0, times[:-1])) / 2, np.diff(times, prepend=0)
+
+    def so_far(rate: sp.Expr) -> np.ndarray:
+        return np.cumsum(dynamics.typical(rate, middles) * widths)
+
+    jumps, unit = dynamics.jumps, float(dynamics.space.period or 1)
+    declared = [dynamics.declared.diffusion[i, i] / stretch**2 for i, stretch in enumerate(dynamics.stretches)]
+    variance = np.max([so_far(entry) for entry in declared], axis=0) / unit**2
+    widths_of_stable = [so_far(c.shape.mass) ** (1 / dynamics.typical(c.singular.base_index, times[-1])) for c in jumps.components if c.singular]
+    spread = np.sqrt(variance) + sum(widths_of_stable) / unit
+    counts = [so_far(c.shape.mass) * (1 if c.is_exact else c.efficiency * dynamics.typical(c.bound, middles)) for c in jumps.components]
+    finite = sum(count for count, c in zip(counts, jumps.components, strict=True) if c.singular is None)
+    every, relaxed = sum(counts) + 0 * times, so_far(dynamics.stiffness)
+    if not np.isfinite(spread + every + relaxed).all():
+        raise Error("A rate is not finite before the horizon, or blows up too fast at t = 0.")
+
+    loud = (spread >= min(_FIRST_NOISE, 0.01 * spread[-1] or np.inf)) | (every >= min(_FIRST_JUMPS, 0.01 * every[-1] or np.inf))
+    t_min = first_time(times, loud, t_min)
+    age = np.hypot(spread, np.sqrt(every)) + 1e-300
+    progress = np.arcsinh(age) + 0.06 * np.log(age) + 0.1 * (relaxed + finite) + 1e-6 * times / times[-1]
+    timing = time_kernel(times, progress + 0.2 * np.log(age), t_min)
+    kept = np.append(t_min, times[times > t_min])
+    progress = np.interp(kept, times, progress)
+    steps = int(np.clip(_STEPS_PER_PROGRESS * (progress[-1] - progress[0]), Pace.steps, _MOST_STEPS))
+    return t_min, Pace(tuple(kept.tolist()), tuple(progress.tolist()), steps), timing

@@ -1,0 +1,83 @@
+"""What is done with weighted proposals once the network has rated them: the jump loss, and picking a jump."""
+
+from __future__ import annotations
+
+import math
+
+from dmmc.ir import functions as fn
+from dmmc.ir.kernel import Kernel
+from dmmc.ir.nodes import Buffer, Dice, Level, Node, lift, named
+from dmmc.ir.ops import Kind
+from dmmc.schemes.common import MASK, Clock, loss_outputs, on_modelled_sites, row_output
+from dmmc.schemes.dynamics import select
+from dmmc.schemes.sites import Sites
+
+
+def _pair(name: str) -> Buffer:
+    return Buffer(name, Kind.FLOAT, Level.ROW, 2)
+
+
+def _density_free(gain: Node, outgoing: Node, incoming: Node) -> Node:
+    """ŝ k(y→x) − k(x→y) + log ŝ · k(x→y), which includes the jumps' part of L*1."""
+    arriving, leaving = fn.where(incoming > 0, gain, 0.0), fn.where(outgoing > 0, gain, 0.0)
+    return incoming * fn.expm1(arriving) + (incoming - outgoing) + outgoing * leaving
+
+
+def _logistic(gain: Node, outgoing: Node, incoming: Node) -> Node:
+    """softplus(log(ŝ k(y→x)/k(x→y))) k(x→y)."""
+    odds = incoming / outgoing
+    counted = (outgoing > 0) & (odds > 0) & (odds < math.inf)
+    logit = fn.where(counted, gain + fn.log(odds), 0.0)
+    return fn.where(counted, outgoing * (fn.maximum(logit, 0.0) + fn.log1p(fn.exp(-abs(logit)))), 0.0)
+
+
+def _incoming(gain: Node, outgoing: Node, incoming: Node) -> Node:
+    """(ŝ − r + r log(r/ŝ)) k(y→x), where r k(y→x) takes the place of the outgoing weight."""
+    known = outgoing > 1e-30 * incoming
+    gain = fn.where(incoming > 0, gain, 0.0)
+    excess = fn.where(known, gain - fn.log(outgoing / incoming), 0.0)
+    return fn.where(known, outgoing * fn.expm1mx(excess), incoming * fn.exp(fn.where(known, 0.0, gain)))
+
+
+OBJECTIVES = {"density_free": _density_free, "logistic": _logistic, "incoming": _incoming}
+
+
+def jump_loss(objective: str, endless: bool = False) -> Kernel:
+    """The output is log ŝ at a pair of proposals. With `endless` small jumps, a flat potential is made to cost 0."""
+    out, outgoing, incoming = map(_pair, ("out", "outgoing", "incoming"))
+    terms = [OBJECTIVES[objective](out[side], outgoing[side], incoming[side]) for side in range(2)]
+    if endless and objective == "logistic":
+        terms += [-_logistic(lift(0.0), outgoing[side], incoming[side]) for side in range(2)]
+    outputs = loss_outputs(named("integrand", fn.total(terms)), out, by_column=False, signed=True)
+    return Kernel("jump_loss", "The jumps' part of the loss at a pair of proposals, and its gradient.", outputs)
+
+
+def jump_pick(sites: Sites, clock: Clock, count: int) -> Kernel:
+    """Jumps to each of `count` proposals with the chance (t − s) · weight · ŝ, which is right for any count.
+
+    Where those chances add up to more than 1, the site surely jumps, to a proposal in proportion to them.
+    """
+    out, incoming = (Buffer(name, Kind.FLOAT, Level.ROW, count) for name in ("out", "incoming"))
+    here, targets = Buffer("here", Kind.FLOAT, Level.SAMPLE)[0], sites.buffer("targets", count)
+    logs = [fn.where(incoming[k] > 0, out[k], -math.inf) for k in range(count)]
+    peak = lift(-1e30)
+    for value in logs:
+        peak = fn.maximum(peak, value)
+    weights = [incoming[k] * fn.exp(value - peak) for k, value in enumerate(logs)]
+    whole = named("whole", fn.total(weights))
+    certain = named("certain", fn.exp(here - peak) * (count / 2 / (clock.t - clock.s)), "the weight that is a sure jump")
+    threshold = Dice().uniform() * fn.maximum(certain, whole)
+    xs, left = sites.load("xt"), whole
+    for k, weight in enumerate(weights):
+        xs = select((weight > 0) & (threshold <= left), tuple(targets[k * sites.size + i] for i in range(sites.size)), xs)
+        left = left - weight
+    usable = on_modelled_sites(
+        (whole < math.inf) & (here < math.inf),
+        "here",
+        "The network's potential is NaN or +inf at the state {place}, where it is {value}, or at a jump from it.",
+    )
+    return Kernel("pick", "One backward step of the jumps.", (row_output("xs", xs, sites.load("xt")),), (usable,), MASK)
+
+
+def uniforms() -> Kernel:
+    return Kernel("uniforms", "A number in (0, 1) per row.", (row_output("values", (Dice().uniform(),)),))
