@@ -167,6 +167,7 @@ def test_a_given_reference_on_a_chain():
 
 @pytest.mark.parametrize("steps", [2, 128])
 def test_no_mask_survives_sampling(target, steps):
+    steps = min(steps, 8) if target == ("triton", "cpu") else steps  # the interpreter takes 0.2 s a step
     model, logits = masking(n=4, mask=3).compile(backend=target.backend), torch.tensor([0.0, 0, 0, 50])
     samples = model.sample(
         lambda x, t: logits.to(x.device).expand(*x.shape, 4), (4, 150), steps=steps, device=target.device

@@ -4,6 +4,7 @@ import pytest
 import torch
 from oracles.chain import Joint
 from oracles.checks import assert_close, assert_frequencies, assert_standard_normal, seeded
+from oracles.diffusion import derivatives
 from oracles.processes import CHAINS, DIFFUSIONS, masking, with_predictions
 
 COUNT = 20_000
@@ -28,8 +29,12 @@ def test_a_short_step_follows_the_backward_triplet(name, predict):
     t, h = 0.37 * process.horizon, 2e-5 * process.horizon
     model, (out, _, xt) = process.compile(predict), process.example(predict, (1, 1), t)
     drift, diffusion = backward_triplet(process, predict, out, xt, t)
+    # Itô's formula carries the triplet to z, where a step is linear in its noise.
+    to_z = process.change.to_z
+    first, second = (part[0, 0].detach() for part in derivatives(to_z, process.flat(xt)))
+    drift, diffusion = first * drift + second * diffusion.diagonal() / 2, first[:, None] * diffusion * first
     long, short = (
-        process.flat(model.step(repeated(out), repeated(xt), t, t - size, generator=seeded()) - xt)[:, 0]
+        process.flat(to_z(model.step(repeated(out), repeated(xt), t, t - size, generator=seeded())) - to_z(xt))[:, 0]
         for size in (h, h / 4)
     )
     # Both steps have the same noise, which grows as √h and so cancels here.
@@ -89,8 +94,8 @@ def test_sites_outside_the_mask_stay(name):
 
 def test_rare_tokens_are_drawn_as_often_as_they_should_be(target):
     # The tail's share is raised to match the draws that each back end can afford, keeping its tiny terms.
-    draws, tail = (20_000, 0.001) if target.backend == "numba" else (240, 0.1)
-    draws, tail = (1_000_000, 0.001) if target == ("triton", "cuda") else (draws, tail)
+    affordable = {("numba", "cpu"): (20_000, 0.001), ("triton", "cuda"): (10**6, 0.001), ("triton", "cpu"): (24, 0.6)}
+    draws, tail = affordable.get(target, (240, 0.1))
     n, chunk = 50_002, min(draws, 1000)
     out = torch.full((chunk, n), tail / 50_000, device=target.device)
     out[:, 0] = 1 - tail

@@ -31,6 +31,7 @@ from dmmc.schemes.masses import States
 
 _X0, _XT, _ORIGIN = (Buffer(name, Kind.INT, Level.ROW)[0] for name in ("x0", "xt", "origin"))
 _INFORMED = Buffer("informed", Kind.FLOAT, Level.CONSTANT)[0]
+_SERIES_RANGE = 2.0**-7
 
 
 class Marginal(NamedTuple):
@@ -119,36 +120,41 @@ class ChainScheme:
         return self._kernel("loss", "The incoming form per site, and its gradient.", outputs, checks, active)
 
     def _data_divergence(self, m_x: Node, p_x: Node, same: Node) -> Node:
-        """With the network's law q over x₀, the ratio is ŝ(y) = `level` · m(y) + α q(y)/m(x)."""
+        """Σ r (u − 1 − log u), with u = ŝ/r. Given the network's law q over x₀, u = `level` · (1 + w) at a generic y.
+
+        Once the start is nearly forgotten the loss is of order α², so no term here is of a lower order.
+        """
         states, (alpha, m, _) = self.states, self.now
         terms, peak = self._softmax_terms(states.is_data(COLUMN))
-        terms = (
-            fn.where(self.x_is_data & fn.equal(COLUMN, self.x), 0.0, terms)
-            if not self.x_is_data.equals(False)
-            else terms
-        )
-        # Summing the others apart from x keeps 1 − q(x) exact however sure the network is.
-        own, others = fn.where(self.x_is_data, fn.exp(self.out[self.x] - peak), 0.0), column_sum(terms)
-        total = named("normaliser", own + others)
-        away = lift(1.0) if own.equals(0) else others / total
-        level = named("level", own / total / (alpha + m_x) + away / m_x)
-        rest = states.total(m) - m_x if self.x.op != "literal" else lift(0.0)
-        mass_gap = rest * (level - 1 / p_x) + alpha * (away / m_x - fn.where(same, 0.0, 1 / m_x))
+        own = lift(0.0)
+        # Summing the others apart from x and x₀ keeps 1 − q exact at both, however sure the network is.
+        if not self.x_is_data.equals(False):
+            terms = fn.where(self.x_is_data & fn.equal(COLUMN, self.x), 0.0, terms)
+            own = fn.exp(fn.where(self.x_is_data, self.out[self.x], -math.inf) - peak)
+        if self.x.op == "literal":  # m is zero at every other state, which leaves a cross-entropy
+            total = named("normaliser", own + column_sum(terms))
+            surprise = peak + fn.log(total) - self.out[self.x0]
+            return alpha / m_x * fn.where(same, column_sum(terms) / total, surprise - own / total)
 
-        m_y = states.mass(m, COLUMN, data_only=True) if self.x.op != "literal" else lift(0.0)
-        reach = fn.minimum(alpha / (m_x * level * total) / fn.maximum(m_y, 1e-30), 1e37)
-        generic = rest * fn.log(level * p_x) + column_sum(m_y * fn.log1p(reach * terms))
+        terms = fn.where(fn.equal(COLUMN, self.x0), 0.0, terms)
+        start, others = fn.where(same, 0.0, fn.exp(self.out[self.x0] - peak)), column_sum(terms)
+        total = named("normaliser", own + start + others)
+        through_x, through_rest = own / total / (alpha + m_x), (start + others) / total / m_x
+        level = named("level", p_x * (through_x + through_rest))
+        excess = named("excess", alpha * fn.where(same, through_rest, -through_x), "level - 1")
+        gain = named("gain", alpha * p_x / (m_x * level * total))
+        m_0 = fn.where(same, 0.0, states.mass(m, self.x0, data_only=True))
+        generic = (states.total(m) - m_x - m_0) * _divergence(excess, fn.log(level)) + excess * gain * others
+        generic = generic + column_sum(_surplus(gain, terms, states.mass(m, COLUMN, data_only=True)))
 
-        log_q0 = self.out[self.x0] - peak - fn.log(total)
-        m_0 = states.mass(m, self.x0, data_only=True) if self.x.op != "literal" else lift(0.0)
-        safe_m_0 = fn.where(m_0 > 0, m_0, 1.0)
-        estimate = safe_m_0 * level * m_x + alpha * fn.exp(log_q0)
-        at_start = fn.where(
+        p_0 = alpha + m_0
+        log_u0 = fn.where(
             m_0 > 0,
-            alpha * fn.log((alpha + safe_m_0) / estimate) + m_0 * fn.log1p(alpha / safe_m_0),
-            -alpha * log_q0,
+            fn.log((fn.where(m_0 > 0, m_0, 1.0) * level + alpha * start / total) / p_0),
+            self.out[self.x0] - peak - fn.log(total),
         )
-        return mass_gap + (fn.where(same, 0.0, at_start) - generic) / p_x
+        at_start = p_0 * _divergence((m_0 * excess - alpha * (own + others) / total) / p_0, log_u0)
+        return (generic + fn.where(same, 0.0, at_start)) / p_x
 
     def _ratio_divergence(self, m_x: Node, p_x: Node, same: Node) -> Node:
         states, (alpha, m, _) = self.states, self.now
@@ -208,3 +214,16 @@ class ChainScheme:
         stay = (kept + arrived) * fn.maximum(own - arrived * whole, 0.0)
         stays = (uniform(0) * (leave + stay) >= leave) & ~(decoding & ~self.x_is_data)
         return self.working & (arrived > 0), fn.where(stays, self.x, column_pick(weights, uniform(1)))
+
+
+def _divergence(excess: Node, logarithm: Node) -> Node:
+    """u − 1 − log u, from u − 1 where u is near 1, and from log u where it is near 0."""
+    return fn.expm1mx(fn.where(excess > -0.5, fn.log1p(fn.maximum(excess, -0.5)), logarithm))
+
+
+def _surplus(gain: Node, term: Node, mass: Node) -> Node:
+    """m (w − log(1 + w)) for w = gain · term/m, by its series where the two would cancel. The mass may be zero."""
+    w = fn.minimum(gain / fn.maximum(mass, 1e-30), 1e37) * term
+    small = fn.minimum(w, _SERIES_RANGE)
+    series = small * small * (1 / 2 - small * (1 / 3 - small * (1 / 4 - small * (1 / 5))))
+    return fn.where(w < _SERIES_RANGE, mass * series, gain * term - mass * fn.log1p(w))

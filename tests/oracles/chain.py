@@ -41,10 +41,12 @@ class Chain:
     @functools.cached_property
     def _solution(self):
         def derivative(t, y):
-            law, rates = y.reshape(self.n, self.n), self.jump_rates(t)
-            return (law @ rates - law * rates.sum(1)).ravel()
+            law, rates = y[:-1].reshape(self.n, self.n), self.jump_rates(t)
+            return np.append(law @ rates - law * rates.sum(1), -np.sum(self.rates(t)) * y[-1])
 
-        return solution(derivative, np.eye(self.n).ravel(), self.horizon, self.singular)
+        # What is left of the start is a tiny difference of entries. A magnified copy keeps the steps short for it.
+        whole = solution(derivative, np.append(np.eye(self.n), 1e6), self.horizon, self.singular)
+        return lambda times: whole(times)[:, :-1]
 
     def transition(self, t):
         """p(y | x₀) as [time, x₀, y]."""
@@ -80,8 +82,10 @@ class Chain:
         """Σ_y (ŝ − r + r log(r/ŝ)) k(y→x), with r = p(y | x₀)/p(x | x₀)."""
         law, estimate = self.law(x0, t), self.ratios(predict, out, xt, t)
         ratio = law / law.gather(-1, xt[..., None])
-        logs = (ratio.masked_fill(ratio == 0, 1) / estimate.masked_fill(ratio == 0, 1)).log()
-        return ((estimate - ratio + ratio * logs) * self.incoming_rates(xt, t)).sum(-1)
+        # Written as above, the terms would cancel to rounding error where ŝ is near r.
+        logs = (estimate.masked_fill(ratio == 0, 1) / ratio.masked_fill(ratio == 0, 1)).log()
+        terms = torch.where(ratio == 0, estimate, ratio * (logs.expm1() - logs))
+        return (terms * self.incoming_rates(xt, t)).sum(-1)
 
     def example(self, predict, sites, t):
         """Any output, data, and a noised copy of it in which every state that can occur is as likely."""

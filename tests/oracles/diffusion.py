@@ -149,8 +149,14 @@ class Diffusion:
         if predict == "score":
             return self.flat(out)
         signal, shift, factor = self.moments(t)
-        system = torch.cat([torch.cat([signal, factor], 2), torch.cat(self._mixing(predict, t), 2)], 1)
-        known = torch.cat([self.change.to_z(self.flat(xt)) - shift, self.flat(out)], -1)
+        (of_data, of_noise), y = self._mixing(predict, t), self.change.to_z(self.flat(xt)) - shift
+        if predict == "flow":
+            # α′ = Aα removes z₀ without inverting α, which a stiff drift makes singular in float64.
+            slope = self.rates_at(t)[0]
+            noise = apply((of_noise - slope @ factor).inverse(), self.flat(out) - apply(slope, y))
+            return self._score_of_noise(noise, xt, t)
+        system = torch.cat([torch.cat([signal, factor], 2), torch.cat([of_data, of_noise], 2)], 1)
+        known = torch.cat([y, self.flat(out)], -1)
         return self._score_of_noise(apply(system.inverse(), known)[..., self.size :], xt, t)
 
     def integrand(self, predict, out, x0, xt, t):
@@ -167,8 +173,10 @@ class Diffusion:
         x0 = self.change.to_x(0.5 + torch.randn(shape, dtype=torch.float64))
         noise = torch.randn_like(x0)
         xt = self.noised(x0, t, noise)
-        out = self.output(predict, self.change.to_z(self.flat(x0)), self.flat(noise), xt, t)
-        return out + torch.randn_like(out), x0, xt
+        z0, error = self.change.to_z(self.flat(x0)), torch.randn_like(x0)
+        if predict == "score":  # its scale is that of 1/σ and of dz/dx, which may be far from 1
+            return self.output(predict, z0, self.flat(noise + error), xt, t), x0, xt
+        return self.output(predict, z0, self.flat(noise), xt, t) + error, x0, xt
 
 
 class Mixture:
