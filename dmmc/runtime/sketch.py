@@ -13,6 +13,8 @@ from torch import Tensor
 _MOST_CELLS = 32
 # No cell stands for fewer points than this, so that a checkpoint holds no single record.
 _LEAST_PER_CELL = 16
+# A known value is trusted up to this share of the data's variance, since a cell may be flat in its direction.
+_BLUR = 0.01
 
 
 @dataclass
@@ -64,10 +66,33 @@ class Mixture:
         )
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
+        return self._draw_within(_categorical(self.weights[None], count, generator)[0], generator)
+
+    def draw_given(self, known: Tensor, mask: Tensor, generator: torch.Generator) -> Tensor:
+        """A draw for each row of `known` [count, size], given its values where `mask` [count, positions] is false."""
+        centre = self.weights @ self.means
+        variance = self.weights @ (self.covariances.diagonal(dim1=1, dim2=2) + (self.means - centre) ** 2)
+        blurred = self.covariances + torch.diag(_BLUR * variance + 1e-30)
+        draws = torch.empty_like(known)
+        patterns, groups = (
+            (~mask).repeat_interleave(len(centre) // self.positions, 1).unique(dim=0, return_inverse=True)
+        )
+        for group, seen in enumerate(patterns):
+            rows = groups == group
+            values, covariances = known[rows][:, seen], blurred[:, seen][:, :, seen]
+            precisions, gaps = covariances.inverse(), values - self.means[:, None, seen]
+            fit = ((gaps @ precisions) * gaps).sum(-1).T + covariances.logdet()
+            cell = _categorical((self.weights.log() - fit / 2).softmax(1), 1, generator)[:, 0]
+            free = self._draw_within(cell, generator)
+            # Regressing away a free draw's misfit at the known places leaves a conditional draw.
+            moves = (values - free[:, seen]) @ precisions @ self.covariances[:, seen]
+            draws[rows] = free + moves[cell, torch.arange(len(cell), device=cell.device)]
+        return draws
+
+    def _draw_within(self, cell: Tensor, generator: torch.Generator) -> Tensor:
         values, axes = torch.linalg.eigh(self.covariances)
         roots = axes * values.clamp(min=0).sqrt()[:, None]
-        cell = _categorical(self.weights[None], count, generator)[0]
-        noise = torch.randn(count, self.means.shape[1], generator=generator, device=self.means.device)
+        noise = torch.randn(len(cell), self.means.shape[1], generator=generator, device=self.means.device)
         draws = self.means[cell]
         for axis in range(noise.shape[1]):
             draws.addcmul_(roots[:, :, axis][cell], noise[:, axis, None])
