@@ -1,6 +1,8 @@
 """CPU kernels beside torch's threads, in forked workers, and on very large inputs."""
 
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -67,3 +69,35 @@ def test_offsets_past_32_bits_reach_the_last_row(target):
     alone = model.integrand(logits[:, -1:], x0[:, -1:], xt[:, -1:], 0.5)
     assert model.integrand(logits, x0, xt, 0.5)[0, -1] == alone > 0
     assert model.step(logits, xt, 0.5, 0.0)[0, -1] == 4321
+
+
+def peak_growth(call, device):
+    """How many bytes more are in use at the call's peak than before it."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+
+    def peak():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    try:
+        Path("/proc/self/clear_refs").write_text("5")  # resets this process's own peak
+    except OSError:
+        pytest.skip("needs Linux's record of peak memory")
+    before = peak()
+    call()
+    return peak() - before
+
+
+@pytest.mark.parametrize(("name", "predict"), [("masking", "data"), ("uniform", "log_ratio")])
+def test_a_step_makes_no_copy_of_the_logits(target, name, predict):
+    if target not in (("numba", "cpu"), ("triton", "cuda")):
+        pytest.skip("only a fused kernel works in place")
+    n = 50257
+    model = dmmc.compile(getattr(dmmc.processes, name)(n), predict, backend=target.backend)
+    logits = torch.randn(n, device=target.device).bfloat16().repeat(8, 128, 1)
+    xt = torch.full((8, 128), n - 1, device=target.device)
+    model.step(logits[:1, :8], xt[:1, :8], 0.9, 0.1)  # compiles
+    assert peak_growth(lambda: model.step(logits, xt, 0.9, 0.1), target.device) < 0.05 * logits.nbytes

@@ -1,10 +1,17 @@
-"""The counter-based random numbers of each back end."""
+"""The counter-based random numbers of each back end, and the seeds that they start from."""
+
+import json
+import os
+import subprocess
+import sys
 
 import numba
 import numpy as np
 import pytest
 import sympy as sp
 import torch
+from oracles.checks import seeded
+from oracles.processes import CHAINS, PROCESSES
 from scipy import stats
 
 import dmmc
@@ -73,3 +80,62 @@ def test_extreme_uniforms_never_draw_an_impossible_state(monkeypatch, draw, time
     assert model.log_transition(model.corrupt(x0, time), x0, time) > -30
     logits = torch.tensor([[[-torch.inf, 9, 0, 0, 0, -torch.inf, -torch.inf]]])
     assert model.step(logits, torch.tensor([[1]]), time, 0.0).item() in (2, 4)
+
+
+def every_draw(name, x0, generator):
+    """The result of each call that draws random numbers. `generator()` gives that argument."""
+    model = PROCESSES[name].compile().eval()
+
+    def net(x, t):
+        return (x[..., None] + torch.arange(6)).sin() if name in CHAINS else x
+
+    return (
+        model.corrupt(x0, 0.5, generator=generator()),
+        model.step(net(x0, None), x0, 0.9, 0.5, generator=generator()),
+        model.sample(net, x0.shape, steps=3, generator=generator()),
+        model.loss(net, x0, reduction="none", generator=generator()),
+    )
+
+
+@pytest.mark.parametrize("name", ["vp", "uniform"])
+def test_a_given_generator_is_the_only_source_of_randomness(name):
+    x0, results = PROCESSES[name].example("data", (4, 16), 0.5)[1], []
+    for seed in (1, 2):
+        before = torch.manual_seed(seed).get_state()
+        results.append(every_draw(name, x0, seeded))
+        assert torch.equal(torch.get_rng_state(), before)
+    assert all(map(torch.equal, *results))
+    assert not any(map(torch.equal, results[0], every_draw(name, x0, lambda: seeded(1))))
+
+
+@pytest.mark.parametrize("name", ["vp", "uniform"])
+def test_with_a_generator_each_no_sample_depends_on_its_batch(name):
+    x0 = PROCESSES[name].example("data", (8, 5), 0.5)[1]
+    together = every_draw(name, x0, lambda: [seeded(i) for i in range(8)])
+    apart = [every_draw(name, x0[i : i + 1], lambda i=i: [seeded(i)]) for i in range(8)]
+    for whole, *parts in zip(together, *apart, strict=True):
+        assert torch.equal(whole, torch.cat(parts))
+
+
+RANK = """
+import datetime, json, sys, torch, dmmc
+torch.distributed.init_process_group(
+    "gloo", sys.argv[1], datetime.timedelta(seconds=120), world_size=2, rank=int(sys.argv[2])
+)
+torch.manual_seed(0)
+model, x0, times = dmmc.compile(dmmc.processes.variance_preserving(), backend="torch"), torch.zeros(4), []
+model.loss(lambda x, t: times.append(t) or x, x0)
+own = model.corrupt(x0, 0.5, generator=torch.Generator().manual_seed(0))
+print(json.dumps([torch.cat([*times, model.corrupt(x0, 0.5)]).tolist(), own.tolist()]))
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_ranks_with_one_seed_draw_their_own_times_and_noise(tmp_path):
+    command = [sys.executable, "-c", RANK, (tmp_path / "meeting").as_uri()]
+    options = {"env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*command, "0"], **options) as first, subprocess.Popen([*command, "1"], **options) as second:
+        drawn, given = zip(*(json.loads(rank.communicate()[0]) for rank in (first, second)), strict=True)
+    assert not set(drawn[0]) & set(drawn[1])
+    assert given[0] == given[1]
