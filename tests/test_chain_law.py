@@ -134,3 +134,10 @@ def test_ready_processes_are_the_published_ones():
         _, x0, xt = CHAINS[name].example("data", (3, 9), 0.7)
         found = dmmc.compile(generator, backend="torch").log_transition(xt, x0, 0.7)
         assert_close(found, CHAINS[name].log_transition(xt, x0, 0.7), 1e-6)
+
+
+def test_a_test_on_the_source_that_only_spares_the_mask():
+    E = dmmc.Finite(6, reserved=[5])
+    rate = sp.Piecewise((1 / (1 - t), sp.Eq(E.y, 5) & (E.x < 5)), (0, True))
+    logs = dmmc.compile(dmmc.Generator(E, jump=rate), backend="torch").log_transition([2, 5, 3], [2, 2, 2], 0.25)
+    assert logs.exp().tolist() == pytest.approx([0.75, 0.25, 0])

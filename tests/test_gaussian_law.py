@@ -169,3 +169,12 @@ def test_ready_processes_are_the_published_ones():
         _, x0, xt = DIFFUSIONS[name].example("noise", (3, 2), 0.4)
         found = dmmc.compile(generator, backend="torch").log_transition(xt, x0, 0.4)
         assert_close(found, DIFFUSIONS[name].log_transition(xt, x0, 0.4), 1e-8)
+
+
+def test_noise_that_sets_in_late():
+    generator = dmmc.Generator(dmmc.Real(), diffusion=sp.Piecewise((0, t < 0.2), (50, True)))
+    model = dmmc.compile(generator, backend="torch")
+    assert 0.2 < model.t_min < 0.21
+    assert model.log_transition([0.0], [0.0], 0.3).item() == pytest.approx(-np.log(2 * np.pi * 5) / 2)
+    with pytest.raises(dmmc.Error, match="Raise t_min"):
+        dmmc.compile(generator, t_min=0.2)

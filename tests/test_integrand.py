@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 from oracles.checks import assert_close, value_and_gradient
-from oracles.processes import CHAINS, DIFFUSIONS, PROCESSES, masking, uniform, with_predictions
+from oracles.processes import CHAINS, DIFFUSIONS, PROCESSES, chain, masking, uniform, with_predictions
+
+import dmmc
 
 FRACTIONS = torch.tensor([1e-4, 0.02, 0.35, 0.6, 0.97], dtype=torch.float64)
 
@@ -109,6 +111,13 @@ def test_small_noise_on_a_large_vocabulary_does_not_cancel(target, predict):
     assert_close(found[1][..., 1:], expected[1][..., 1:], 1e-4, 1e-5)
     logs = model.log_transition(torch.cat([x0 + 1, x0], 1), x0.expand(3, 2), time)
     assert (logs[0, 0] - logs[0, 1]).exp().item() == pytest.approx(1.99077e-8, rel=1e-5)
+
+
+def test_a_target_too_rare_for_float32_has_a_finite_cost():
+    weights, times = [1, 2, 1e-42, 3], FRACTIONS[2:4]
+    process = chain(lambda y: dmmc.Table("pi", weights)[y], lambda s: weights, n=4)
+    out, x0, xt = torch.randn(2, 2, 4), torch.tensor([[0, 1]] * 2), torch.tensor([[0, 3]] * 2)
+    check(process, "log_ratio", process.compile("log_ratio"), out, x0, xt, times, 1e-4)
 
 
 def test_masking_is_a_weighted_cross_entropy_on_a_large_vocabulary():

@@ -13,7 +13,7 @@ from dmmc.calculus.budget import within_budget
 from dmmc.errors import Error
 from dmmc.language.exact import rational
 from dmmc.language.numeric import evaluate
-from dmmc.language.symbols import Schedule, t
+from dmmc.language.symbols import Schedule, t, with_values, written_out
 from dmmc.language.validation import probe_times
 
 KINKS = (sp.Piecewise, sp.Abs, sp.Min, sp.Max, sp.sign, sp.Heaviside, sp.floor, sp.ceiling, sp.Mod)
@@ -131,5 +131,11 @@ def time_integral(integrand: sp.Expr, end_time: float) -> sp.Expr:
                 if not (start := form.subs(t, 0)).has(sp.nan, sp.zoo, sp.oo, -sp.oo):
                     return form - start
     constant, rest = sp.factor_terms(integrand).as_independent(t, as_Add=False)
+    if isinstance(rest, Schedule) and rest.order and rest.time == t:
+        named = rest.func(*rest.args[:3], rest.order - 1)
+        start = named.written_out().subs(t, 0)
+        # Across a jump, a schedule is not the integral of its derivative.
+        if not written_out(named).has(*KINKS) and with_values(start).is_finite:
+            return constant * (named - start)
     earlier = next(symbol for symbol in _EARLIER_TIMES if not rest.has(symbol))
     return constant * sp.Integral(rest.xreplace({t: earlier}), (earlier, 0, t))

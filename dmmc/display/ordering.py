@@ -38,7 +38,7 @@ def terms(total: sp.Expr) -> list[sp.Expr]:
     if not is_negative(ordered[0]):
         return ordered
     # Moved to the front, Σ g(y) would seem to reach over the terms after it.
-    in_any_order = not total.has(sp.Derivative, Over)
+    in_any_order = not total.has(sp.Derivative, Over) or not is_unknown(total)
     peers = [term for term in ordered if in_any_order or _term_rank(term) == _term_rank(ordered[0])]
     leaders = [term for term in peers if not is_negative(term)]
     return leaders[:1] + [term for term in ordered if term not in leaders[:1]]

@@ -116,8 +116,8 @@ class GaussianLaw(Transition):
         z = "z" if self.is_image else "x"
         shift = " + m_T" * any(entry != 0 for entry in self.flow.forcing)
         return Reference(
-            "The law at the horizon from a mixture of Gaussians fitted to the data. Before any data is seen, "
-            f"the law from {z} = 0, which serves only if the process has forgotten its start.",
+            "Sampling starts from a mixture of Gaussians fitted to the data, noised to the horizon. Before any data "
+            "is seen the mixture is a point at the origin, which serves only if the process forgets its start.",
             Statement(
                 rf"q_0({z}) = \sum_k w_k\, \mathcal{{N}}\big({z};\ \alpha_T \mu_k{shift},\ "
                 r"\alpha_T C_k \alpha_T^\top + \sigma_T \sigma_T^\top\big)",

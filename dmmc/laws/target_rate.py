@@ -10,17 +10,19 @@ from typing import NamedTuple
 import numpy as np
 import sympy as sp
 
-from dmmc.calculus.integrals import shortest
+from dmmc.calculus.integrals import shortest, with_stand_ins
 from dmmc.language.exact import rational
 from dmmc.language.generator import Generator
 from dmmc.language.numeric import evaluate
 from dmmc.language.spaces import Finite
-from dmmc.language.symbols import with_values
+from dmmc.language.symbols import t, with_values
+from dmmc.language.validation import probe_times
 from dmmc.laws.base import Formula, NoMatch, Reference, Statement, Transition
 from dmmc.laws.flow import LinearFlow
 from dmmc.laws.separation import separate
 
 _MAX_SPECIAL_STATES = 8
+_MAX_PROBES = 2**22
 _TESTS = {sp.KroneckerDelta: sp.S.Zero, sp.Eq: sp.false, sp.Ne: sp.true}
 
 
@@ -49,6 +51,7 @@ class TargetRateLaw(Transition):
         self.special = _special_states(rate, space)
         settled = {test: with_values(test) for test in rate.atoms(*_TESTS) if test.has(y)}
         rates = [_assuming_unequal(rate.xreplace(settled).subs(y, state), x, state) for state in self.special]
+        rates = [_without_source(*into, space, generator.end_time) for into in zip(rates, self.special, strict=True)]
         for state in self.special:
             rate = _assuming_unequal(rate, y, state)
         ordinary = np.setdiff1d(np.arange(space.n), self.special)
@@ -77,7 +80,7 @@ class TargetRateLaw(Transition):
     def statements(self) -> list[Statement]:
         return [
             Statement(
-                r"p_t(y \mid x_0) = \alpha_t\, \delta_{y, x_0} + m_t(y)",
+                r"p_t(y \mid x_0) = \alpha_t\, \delta(y, x_0) + m_t(y)",
                 "p_t(y | x_0) = α_t δ(y, x_0) + m_t(y)",
             )
         ]
@@ -87,6 +90,7 @@ class TargetRateLaw(Transition):
         assert moments is not None
         count = len(self.special)
         rest = sp.Add(*(m * share.profile for m, share in zip(moments.shift[count:], self.shares, strict=True)))
+        rest = sp.factor_terms(rest, sign=False)
         formulas = [Formula(r"\alpha_t", "α_t", moments.signal[0, 0])]
         formulas += [Formula(f"m_t({s})", f"m_t({s})", moments.shift[i]) for i, s in enumerate(self.special)]
         if count == self.space.n:
@@ -97,9 +101,9 @@ class TargetRateLaw(Transition):
 
     def reference(self) -> Reference:
         return Reference(
-            "The law at the horizon from the data's frequencies h. Before any data is seen, the law of a site "
-            "that has jumped, which serves only if nearly all have.",
-            Statement(r"q_0(y) = \alpha_T\, h(y) + m_T(y)", "q_0(y) = α_T h(y) + m_T(y)"),
+            "Sampling starts from the data's frequencies, noised to the horizon. Before any data is seen it starts "
+            "from the law of a site that has jumped, which serves only if nearly all have.",
+            Statement(r"q_0(y) = \alpha_T\, p_0(y) + m_T(y)", "q_0(y) = α_T p_0(y) + m_T(y)"),
         )
 
 
@@ -110,6 +114,16 @@ def _difference(test: sp.Basic) -> sp.Expr:
 def _assuming_unequal(rate: sp.Expr, first: sp.Expr, second: sp.Expr | int) -> sp.Expr:
     tests = [test for test in rate.atoms(*_TESTS) if _difference(test) in (first - second, second - first)]
     return rate.xreplace({test: _TESTS[type(test)] for test in tests})
+
+
+def _without_source(rate: sp.Expr, target: int, space: Finite, end_time: float) -> sp.Expr:
+    """The rate into `target` with no x in it, if every other state has the same, as under a test like x < target."""
+    if not rate.has(space.x):
+        return rate
+    sources = np.delete(np.arange(space.n), target)
+    times = probe_times(end_time, int(np.clip(_MAX_PROBES // space.n, 2, 256)))
+    values = evaluate(with_stand_ins(rate), {t: times[:, None], space.x: sources})
+    return rate.subs(space.x, int(sources[0])) if (values == values[..., :1]).all() else rate
 
 
 def _special_states(rate: sp.Expr, space: Finite) -> list[int]:

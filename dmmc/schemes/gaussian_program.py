@@ -51,11 +51,14 @@ def gaussian_program(law: GaussianLaw, site: Site, predict: str | None, t_min: f
             "Add diffusion there, or couple it to a noisy coordinate through the drift."
         )
     loud = (deviation >= np.minimum(_FIRST_NOISE, 0.01 * deviation.max(axis=0))).any(axis=1)
-    t_min = first_time(times, spread & loud, t_min)
-    if not spread[times >= t_min].all():
-        raise Error(f"At t_min = {t_min:g} the noise has not reached every direction. Raise t_min.")
+    first = first_time(times, spread & loud, t_min)
+    # Where the noise sets in late, the default must not be rounded to before that.
+    rounded_away = t_min is None and not _is_full_rank(numbers.at(numbers.covariance, np.array([first])))[0]
+    t_min = float(times[(spread & loud).argmax()]) if rounded_away else first
     times = np.append(t_min, times[times > t_min])
     signal, covariance, noise = (numbers.at(f, times) for f in (numbers.signal, numbers.covariance, numbers.noise))
+    if not _is_full_rank(covariance).all():
+        raise Error(f"At t_min = {t_min:g} the noise has not reached every direction. Raise t_min.")
     if predict == "flow" and not _is_full_rank(noise[:-1]).all():
         raise Error("predict='flow' needs noise in every direction at all times, or it hides ε. Use 'noise' or 'data'.")
 

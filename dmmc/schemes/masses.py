@@ -30,7 +30,9 @@ class States:
         for row, share in zip(self.profiles[len(self.special) :], self.shares, strict=True):
             row[self.ordinary] = 1 if share.weights is None else share.weights[self.ordinary]
         self.targets = np.flatnonzero(np.abs(rates).max(axis=0) @ np.abs(self.profiles) > 0)
-        self.reachable_at_once = bool((rates[0] @ self.profiles > 0).all())
+        # A state far rarer than the others has a ratio that float32 cannot tell from zero.
+        first_rates = rates[0] @ self.profiles
+        self.reachable_at_once = bool((first_rates > 1e-12 * first_rates.max()).all())
 
     def among(self, state: Node, states: Sequence[int] | np.ndarray) -> Node:
         if len(states) == self.n:
