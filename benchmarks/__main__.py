@@ -13,14 +13,14 @@ from importlib.metadata import version
 
 # With these glibc keeps freed memory, so that a large gradient is not faulted in again on every call.
 _KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
-_PACKAGES = ("torch", "numba", "diffusers", "flow_matching", "torchsde")
+_PACKAGES = ("torch", "numba", "scipy", "diffusers", "flow_matching", "torchsde")
 
 
 def _measure(rows: list[int], keep_memory: bool) -> None:
     import torch
 
     torch._logging.set_logs(dynamo=logging.ERROR)  # it warns of each graph break in a peer
-    from benchmarks import diffusion, text
+    from benchmarks import diffusion, jumps, text
     from benchmarks.timing import Case, table_rows
 
     cases: dict[int, list[Callable[[], Case]]] = {
@@ -30,6 +30,8 @@ def _measure(rows: list[int], keep_memory: bool) -> None:
         4: [diffusion.gaussian_step],
         5: [diffusion.score_matching],
         6: [lambda: diffusion.geometric_step(100_000, 20), lambda: diffusion.geometric_step(256, 4)],
+        7: [jumps.torus_loss, jumps.torus_step],
+        8: [jumps.stable_noising],
     }
     print("| Work | dmmc, ms | Peer, at its best | Peer, ms | Ratio | Target |\n|---|--:|---|--:|--:|---|")
     for row in rows:
@@ -40,10 +42,10 @@ def _measure(rows: list[int], keep_memory: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Times dmmc beside its peers.")
-    parser.add_argument("rows", nargs="*", type=int, metavar="ROW", help="which of rows 1 to 6; by default all")
-    rows = parser.parse_args().rows or list(range(1, 7))
-    if not set(rows) <= set(range(1, 7)):
-        parser.error("rows are 1 to 6")
+    parser.add_argument("rows", nargs="*", type=int, metavar="ROW", help="which of rows 1 to 8; by default all")
+    rows = parser.parse_args().rows or list(range(1, 9))
+    if not set(rows) <= set(range(1, 9)):
+        parser.error("rows are 1 to 8")
     keep_memory = _KEEP_MEMORY.items() <= os.environ.items()
     if not keep_memory:
         print(f"{platform.machine()}, {os.cpu_count()} cores; " + ", ".join(f"{p} {version(p)}" for p in _PACKAGES))

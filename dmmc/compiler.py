@@ -13,16 +13,23 @@ import sympy as sp
 from sympy.core.function import AppliedUndef
 
 from dmmc.errors import Error
-from dmmc.ir.program import Program, Site
+from dmmc.ir.program import Choices, Program, Site
 from dmmc.language.generator import Generator
 from dmmc.language.spaces import Continuous, Finite, Space
+from dmmc.laws.base import Transition
 from dmmc.laws.gaussian import GaussianLaw
 from dmmc.laws.rules import transition_law
+from dmmc.laws.sampled import SampledLaw
 from dmmc.laws.target_rate import TargetRateLaw
+from dmmc.lower.expressions import NotLowerable
 from dmmc.runtime.model import Model
 from dmmc.schemes.chain_program import chain_program
 from dmmc.schemes.gaussian_program import gaussian_program
+from dmmc.schemes.potentials import adapted
+from dmmc.schemes.sampled_program import sampled_program
 
+MAX_PROPOSALS = 64
+_OBJECTIVES = ("auto", "incoming", "density_free", "logistic")
 _SCHEMES: dict[type, Callable[..., Program]] = {GaussianLaw: gaussian_program, TargetRateLaw: chain_program}
 
 
@@ -33,36 +40,64 @@ def compile(
     objective: str = "auto",
     t_min: float | None = None,
     backend: str = "auto",
+    proposals: int = 8,
 ) -> Model:
     """The loss and the sampler of a generator, for a network of your own.
 
     Args:
         generator: The forward process.
         predict: What the network returns. For a Gaussian law or its image: "noise" (the default), "score",
-            "data", "velocity" or "flow". For a finite chain: "data" (the default) or "log_ratio".
-        objective: "incoming", the form of the path loss that needs a transition law, or "auto".
+            "data", "velocity" or "flow". For a finite chain: "data" (the default) or "log_ratio". For another
+            diffusion: "score". For any process, and the only choice with continuous jumps: "potential".
+        objective: "incoming" needs a transition density, and is the default where there is one. "density_free"
+            needs none. "logistic", the default for continuous jumps, has the same minimiser and is bounded below.
         t_min: Training covers [t_min, horizon]. By default, the time at which the noise starts to matter.
         backend: "triton", "numba" or "torch"; "auto" picks the fastest for the tensors' device.
+        proposals: At how many jumps a potential is rated: per sample in training, and per site in a step.
     """
     if not isinstance(generator, Generator):
         raise Error(f"compile takes a dmmc.Generator, not {type(generator).__name__}.")
-    if objective not in ("auto", "incoming"):
-        raise Error(f"objective={objective!r} is not available. Use 'incoming' or 'auto'.")
-    if t_min is not None and not isinstance(t_min, numbers.Real):
-        raise Error(f"t_min must be a number, not {t_min!r}.")
+    choices = _choices(predict, objective, t_min, proposals)
+    _require_values(generator.drift, generator.diffusion, generator.jump)
+    law = transition_law(generator)  # sympy: which rule applies, and the law's coefficients
+    try:
+        program = _program(generator, law, choices)  # IR: no sympy from here on
+    except NotLowerable as error:
+        raise Error(f"The process needs {error}, which cannot be compiled. Write it with other functions.") from None
+    return Model(program, backend, generator.reference)
+
+
+def _program(generator: Generator, law: Transition, choices: Choices) -> Program:
+    site = _site(generator.space)
+    if isinstance(law, SampledLaw):
+        return sampled_program(law, site, choices)
+    if type(law) not in _SCHEMES:
+        raise Error(f"{law.rule} dmmc.derive still applies.")
+    scheme = _SCHEMES[type(law)]
+    if choices.predict != "potential" and choices.objective in (None, "incoming"):
+        return scheme(law, site, choices.predict, choices.t_min)
+    # The density-free forms need the output to be a derivative of something: a score, or a potential's ratios.
+    if site.states:
+        options = ["potential"], ["incoming", "density_free", "logistic"], f"objective={choices.objective!r} on a chain"
+    else:
+        options = ["score", "potential"], ["incoming", "density_free"], "a diffusion with that objective or prediction"
+    predict, objective = choices.settled(*options)
+    program = scheme(law, site, "log_ratio" if site.states else "score", choices.t_min)
+    return adapted(program, generator, predict, objective, choices.proposals)
+
+
+def _choices(predict: Any, objective: Any, t_min: Any, proposals: Any) -> Choices:
     if not isinstance(predict, str | None):
         raise Error(f"predict must be a name such as 'noise' or 'data', not {predict!r}.")
-    _require_values(generator.drift, generator.diffusion, generator.jump)
-
-    law = transition_law(generator)  # sympy: which rule applies, and the law's coefficients
-    if type(law) not in _SCHEMES:
-        raise Error(
-            f"{law.rule} compile needs an affine drift with state-free diffusion, perhaps after a change of "
-            "variable, or a finite chain whose rate depends on the target only. dmmc.derive still applies."
-        )
-    t_min = None if t_min is None else float(t_min)
-    program = _SCHEMES[type(law)](law, _site(generator.space), predict, t_min)  # IR: no sympy from here on
-    return Model(program, backend, generator.reference)
+    if objective not in _OBJECTIVES:
+        raise Error(f"objective={objective!r} is not known. Use one of {', '.join(_OBJECTIVES)}.")
+    if t_min is not None and not isinstance(t_min, numbers.Real):
+        raise Error(f"t_min must be a number, not {t_min!r}.")
+    if not (isinstance(proposals, numbers.Integral) and int(proposals) in range(2, MAX_PROPOSALS + 1, 2)):
+        raise Error(f"proposals must be an even number from 2 to the limit of {MAX_PROPOSALS}, not {proposals!r}.")
+    return Choices(
+        predict, None if objective == "auto" else objective, None if t_min is None else float(t_min), int(proposals)
+    )
 
 
 def _require_values(*terms: Any) -> None:
@@ -77,4 +112,4 @@ def _site(space: Space) -> Site:
     if isinstance(space, Finite):
         return Site(f"Finite({space.n})", states=space.n, reserved=space.reserved or ())
     assert isinstance(space, Continuous)
-    return Site(repr(space), space.d, float(space.lower))
+    return Site(repr(space), space.d, float(space.lower), period=float(space.period))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dmmc.ir.functions import where
-from dmmc.ir.nodes import Buffer, Level, Node, lift, literal, make, ordered, rewrite
+from dmmc.ir.nodes import Buffer, Dice, Level, Node, lift, literal, make, ordered, rewrite
 from dmmc.ir.ops import Kind
 from dmmc.ir.rounds import Rounds
 
@@ -128,3 +128,8 @@ def _restored(parts: list[Any], fields: dict[str, Any]) -> Kernel:
 
 def needs_columns(value: Node) -> bool:
     return any(node.level == Level.COLUMN for node in ordered([value]))
+
+
+UNIFORMS = Kernel(
+    "uniforms", "A number in (0, 1) per row.", (Output(Buffer("values", Kind.FLOAT, Level.ROW), (Dice().uniform(),)),)
+)

@@ -6,9 +6,9 @@ zero therefore vanishes from the kernel, with all the work that fed it.
 
 from __future__ import annotations
 
+import array
 import itertools
 import math
-import struct
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -235,8 +235,8 @@ def named(name: str, value: Value, comment: str = "") -> Node:
 
 
 def table(name: str, numbers: Iterable[float]) -> Buffer:
-    values = list(numbers)
-    return Buffer(name, Kind.FLOAT, Level.CONSTANT, len(values), data=struct.pack(f"{len(values)}d", *values))
+    data = numbers.astype("d").tobytes() if hasattr(numbers, "astype") else array.array("d", numbers).tobytes()
+    return Buffer(name, Kind.FLOAT, Level.CONSTANT, len(data) // 8, data=data)
 
 
 def normal(stream: int) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +35,10 @@ class Choices:
 
     def settled(self, predictions: Sequence[str], objectives: Sequence[str], kind: str) -> tuple[str, str]:
         """The prediction and the objective, among those that apply to this `kind`. The first is the default."""
-        for name, choice, options in (("predict", self.predict, predictions), ("objective", self.objective, objectives)):
+        for name, choice, options in (
+            ("predict", self.predict, predictions),
+            ("objective", self.objective, objectives),
+        ):
             if choice is not None and choice not in options:
                 raise Error(f"{name}={choice!r} does not apply to {kind}. Use {' or '.join(map(repr, options))}.")
         return self.predict or predictions[0], self.objective or objectives[0]
@@ -68,6 +72,14 @@ class Program:
     memory: tuple[float, ...]
     objective: str = "incoming"
     proposals: int = 0
+
+    def reads(self, kernel: str, name: str) -> bool:
+        """Whether a kernel needs this input. One that a declaration makes irrelevant has been folded away."""
+        return name in self._inputs[kernel]
+
+    @functools.cached_property
+    def _inputs(self) -> dict[str, set[str]]:
+        return {name: {buffer.name for buffer in kernel.buffers()} for name, kernel in self.kernels.items()}
 
     def __deepcopy__(self, memo: Any) -> Program:
         return self

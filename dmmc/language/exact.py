@@ -30,7 +30,7 @@ def rational(value: float) -> sp.Rational:
 
 def expression(value: Any, name: str) -> sp.Expr:
     """A scalar expression with its floats made exact. `name` is the argument, for messages."""
-    if isinstance(value, np.ndarray | np.generic) or type(value).__module__.startswith("torch"):
+    if isinstance(value, np.ndarray | np.generic) or str(type(value).__module__).startswith("torch"):
         value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, numbers.Real) and not isinstance(value, sp.Basic):
         value = sp.sympify(int(value) if isinstance(value, bool) else value, strict=True)

@@ -54,10 +54,14 @@ class LevyLaw(SampledLaw):
         slope, zs, index, size = self.motion.flow.slope, self.jumps.zs, part.index, part.size
         axes = tuple(map(zs.index, part.term.free))
         decay = slope[axes[0], axes[0]]
-        straight = all(entry == (z if z in part.term.free else 0) for entry, z in zip(part.term.displacement, zs, strict=True))
+        straight = all(
+            entry == (z if z in part.term.free else 0) for entry, z in zip(part.term.displacement, zs, strict=True)
+        )
         if not straight or any(slope[:, j] != decay * sp.eye(len(zs))[:, j] for j in axes):
             raise NoMatch("the drift distorts the stable jumps")
-        unit = index * 2 ** (index - 1) * sp.gamma((size + index) / 2) / sp.gamma(1 - index / 2) / sp.sqrt(sp.pi) ** size
+        unit = (
+            index * 2 ** (index - 1) * sp.gamma((size + index) / 2) / sp.gamma(1 - index / 2) / sp.sqrt(sp.pi) ** size
+        )
         rates = (sp.ImmutableMatrix([entry]) for entry in (index * decay, part.strength / unit, 0))
         return StablePart(axes, index, LinearFlow(next(rates), next(rates), next(rates), self.generator.end_time))
 
@@ -66,11 +70,17 @@ class LevyLaw(SampledLaw):
         parts = [(rf"\alpha_t {z}_0", f"α_t {z}_0")]
         parts += [("m_t", "m_t")] * any(entry != 0 for entry in flow.forcing)
         parts += [(r"\sigma_t \varepsilon", "σ_t ε")] * any(entry != 0 for entry in flow.noise)
-        parts += [(r"\sum_{\tau_i \le t} \alpha_t \alpha_{\tau_i}^{-1} \Delta_i", "Σ α_t α_τᵢ⁻¹ Δᵢ")] * bool(self.finite)
+        parts += [(r"\sum_{\tau_i \le t} \alpha_t \alpha_{\tau_i}^{-1} \Delta_i", "Σ α_t α_τᵢ⁻¹ Δᵢ")] * bool(
+            self.finite
+        )
         parts += [(rf"\zeta_{{{i + 1}}}", f"ζ_{i + 1}") for i in range(len(self.stable))]
         latex, text = (" + ".join(side) for side in zip(*parts, strict=True))
         wrapped = bool(self.space.period)
-        statements = [Statement(f"{z}_t = {latex}" + r", \quad \text{wrapped}" * wrapped, f"{z}_t = {text}" + ",  wrapped" * wrapped)]
+        statements = [
+            Statement(
+                f"{z}_t = {latex}" + r", \quad \text{wrapped}" * wrapped, f"{z}_t = {text}" + ",  wrapped" * wrapped
+            )
+        ]
         if self.finite:
             statements.append(
                 Statement(

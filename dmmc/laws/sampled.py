@@ -45,7 +45,9 @@ class SampledLaw(Transition):
         return [Formula("R", "R", sp.Add(*(component.rate for component in finite)))] * bool(known)
 
     def reference(self) -> Reference:
-        calibrated = "The forward process, run to the horizon from a mixture fitted to the data. Before any data is seen, "
+        calibrated = (
+            "The forward process, run to the horizon from a mixture fitted to the data. Before any data is seen, "
+        )
         proviso = ", which serves only if the process has forgotten its start."
         definition = Statement(
             r"q_0(x) = \int p_T(x \mid x_0)\, \hat p_0(x_0)\, dx_0", "q_0(x) = ∫ p_T(x | x_0) p̂_0(x_0) dx_0"

@@ -75,7 +75,9 @@ def _balanced_motion(generator: Generator, jumps: JumpMeasure) -> Stationary | N
         return None
     if probes.sign(determinant := diffusion.det(method="berkowitz")) != 1:
         return None
-    flux = 2 * generator.drift - sp.Matrix([sum(diffusion[i, j].diff(x) for j, x in enumerate(xs)) for i in range(len(xs))])
+    flux = 2 * generator.drift - sp.Matrix(
+        [sum(diffusion[i, j].diff(x) for j, x in enumerate(xs)) for i in range(len(xs))]
+    )
     inverse = diffusion.inv() if diffusion.is_diagonal() else diffusion.adjugate() / determinant
     score = [entry for entry in (_timeless(entry, jumps) for entry in inverse * flux) if entry is not None]
     if len(score) < len(xs):

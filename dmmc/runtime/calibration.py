@@ -81,16 +81,29 @@ class Calibration:
         chosen = torch.randint(len(units), (most,), generator=torch.Generator().manual_seed(0), device=_CPU)
         return units[chosen.to(units.device)]
 
-    def draw(self, shape: tuple[int, ...], seed: Tensor) -> Tensor | None:
-        """Starts in the natural coordinate for sites of this shape, or None if no data has been seen."""
+    def draw(
+        self, shape: tuple[int, ...], seed: Tensor, known: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor | None:
+        """Starts in the natural coordinate for sites of this shape, or None if no data has been seen.
+
+        A sketch of whole samples is drawn given the `known` sites, where `mask` is false.
+        """
         if (sketch := self.sketch()) is None:
             return None
         if seed.ndim:
-            return torch.cat([self.draw((1, *shape[1:]), own) for own in seed])  # type: ignore[misc]
+            parts = [
+                (None, None) if known is None or mask is None else (known[i : i + 1], mask[i : i + 1])
+                for i in range(len(seed))
+            ]
+            return torch.cat([self.draw((1, *shape[1:]), own, *part) for own, part in zip(seed, parts, strict=True)])  # type: ignore[misc]
         if sketch.positions not in (1, math.prod(shape[1:])):
             sketch = sketch.pooled()
+        generator = torch.Generator().manual_seed(int(seed))
         with _CPU:
-            return sketch.draw(math.prod(shape) // sketch.positions, torch.Generator().manual_seed(int(seed)))
+            if isinstance(sketch, Mixture) and sketch.positions > 1 and known is not None and mask is not None:
+                given = self._natural(known.cpu(), shape, ~mask.cpu()).flatten(1)
+                return sketch.draw_given(given, mask.cpu().flatten(1), generator)
+            return sketch.draw(math.prod(shape) // sketch.positions, generator)
 
     def state(self) -> Tensor:
         """One float64 vector: the format, the states, the dimension, the positions (0 if empty), the sketch."""

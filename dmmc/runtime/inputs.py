@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from torch import Tensor
 from dmmc.errors import Error
 from dmmc.ir.program import Site
 
-Network = Callable[..., Tensor]
 Time = Tensor | float
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float32, torch.float64, *HALVES)
@@ -82,6 +80,10 @@ def states_like(value: Any, other: Tensor, site: Site, name: str) -> Tensor:
 
 
 def network_output(out: Any, x: Tensor, site: Site) -> Tensor:
+    return output_of_shape(out, x, (*x.shape, site.states) if site.states else x.shape)
+
+
+def output_of_shape(out: Any, x: Tensor, wanted: tuple[int, ...]) -> Tensor:
     if not isinstance(out, Tensor):
         if not isinstance(out, np.ndarray | list | tuple) or any(isinstance(part, Tensor) for part in out):
             raise Error(
@@ -89,7 +91,6 @@ def network_output(out: Any, x: Tensor, site: Site) -> Tensor:
                 "in `lambda x, t: net(x, t).sample`."
             )
         out = tensor(out, "out", x.dtype if x.is_floating_point() else None).to(x.device)
-    wanted = (*x.shape, site.states) if site.states else x.shape
     if out.shape != wanted:
         raise Error(f"The network's output has shape {list(out.shape)}, but must have shape {list(wanted)}.")
     if out.dtype not in FLOATS:
@@ -135,10 +136,19 @@ def working_type(*tensors: Tensor) -> torch.dtype:
     return torch.float64 if any(value.dtype == torch.float64 for value in tensors) else torch.float32
 
 
-def within_half_range(x: Tensor, site: Site, mask: Tensor | None = None) -> Tensor:
-    """Kernels check a state in float32; float16 alone has a narrower range, where it could leave its space."""
-    if x.dtype == torch.float16:
-        modelled = x if mask is None else x[mask]
-        if not ((modelled > site.lower) & modelled.isfinite()).all():
+def narrowed(x: Tensor, dtype: torch.dtype, site: Site) -> Tensor:
+    """Kernels keep a float32 state in its space. Rounding it to half precision must not take it out again."""
+    result = x.to(dtype)
+    if dtype in HALVES and site.period:
+        return result.masked_fill(result.float() >= site.period, 0)
+    if dtype == torch.float16:
+        before, after = ((state > site.lower) & state.isfinite() for state in (x, result))
+        if (before & ~after).any():
             raise Error(f"A state of {site.space} is past the range of float16. Use bfloat16 or float32.")
-    return x
+    return result
+
+
+def state_type(dtype: torch.dtype, site: Site) -> torch.dtype:
+    """What a kernel should write, for `narrowed` to make `dtype` of. bfloat16 has the range of float32."""
+    direct = dtype not in HALVES or (dtype == torch.bfloat16 and not site.period)
+    return dtype if direct else torch.float32

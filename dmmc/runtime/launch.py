@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dmmc.emit.printer import Variant
 from dmmc.errors import Error
-from dmmc.ir.kernel import FAULT, Kernel
+from dmmc.ir.kernel import FAULT, UNIFORMS, Kernel
 from dmmc.ir.nodes import Level
 from dmmc.ir.ops import Kind
 from dmmc.ir.program import Program
@@ -46,6 +46,7 @@ def variant_of(kernel: Kernel, inputs: Inputs, layouts: Layouts, per_row: bool =
 class Launcher:
     def __init__(self, program: Program, backend: str) -> None:
         self.program, self.backend = program, backends.checked_name(backend, "auto")
+        self._kernels = program.kernels | {UNIFORMS.name: UNIFORMS}
         self._compiled: dict[Any, tuple[Compiled, list[str]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,7 +109,7 @@ class Launcher:
         self, name: str, backend: str, device: torch.device, inputs: Inputs, layouts: Layouts, sites: int
     ) -> tuple[Compiled, list[str]]:
         """The compiled variant, and the inputs that it wants once per row rather than once per sample."""
-        launch, kernel = backends.choose(backend, device.type), self.program.kernels[name]
+        launch, kernel = backends.choose(backend, device.type), self._kernels[name]
         variant = variant_of(kernel, inputs, layouts)
         repeated = [buffer.name for buffer in variant.kernel.buffers() if buffer.level == Level.SAMPLE]
         if launch.prefers_rows and sites < _FEW_SITES and repeated:
@@ -130,7 +131,7 @@ class Launcher:
         self, name: str, shape: tuple[int, ...], device: torch.device, inputs: Inputs, layouts: Layouts
     ) -> NoReturn:
         """A kernel tells only that some check failed. The PyTorch back end finds which, and where."""
-        variant = variant_of(self.program.kernels[name], inputs, layouts)
+        variant = variant_of(self._kernels[name], inputs, layouts)
         diagnosis = Variant(variant.kernel.diagnosis(), {**variant.dtypes, FAULT: "int64"}, variant.work)
         launch = backends.choose("torch", device.type)(diagnosis, device)
         with torch.no_grad():

@@ -1,26 +1,26 @@
-"""The backward process: its time grid, its start, and the loop over steps."""
+"""The backward process: its time grid, the layout of its states, and the loop over steps."""
 
 from __future__ import annotations
 
 import itertools
 import numbers
-from dataclasses import dataclass
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 from tqdm.auto import tqdm
 
 from dmmc.errors import Error
-from dmmc.ir.program import Program
-from dmmc.runtime import inputs, seeds
-from dmmc.runtime.calibration import Calibration
-from dmmc.runtime.launch import Launcher
+from dmmc.ir.program import Program, Site
+from dmmc.runtime import inputs
+from dmmc.runtime.network import Network
+from dmmc.runtime.reference import Layout
+from dmmc.runtime.stepping import Stepper
 
 SOLVERS = ("euler",)
-_MOST_MEMORY = 0.02
 
 
 def time_grid(program: Program, steps: Any) -> list[float]:
@@ -42,82 +42,39 @@ def time_grid(program: Program, steps: Any) -> list[float]:
     return times
 
 
-@dataclass
-class Backward:
-    """One run of the backward process, on data of `shape` whose sites have the shape `sites`.
+def run(stepper: Stepper, network: Network, x: Tensor, grid: list[float], seeds: Tensor, progress: bool) -> Tensor:
+    site = network.site
+    steps: Any = zip(grid, grid[1:], seeds.unbind(), strict=False)
+    for t, s, seed in tqdm(steps, total=len(seeds), desc="sampling") if progress else steps:
+        x = stepper.with_network(network, x, t, s, seed)
+    if site.reserved:
+        modelled = x if stepper.mask is None else x[stepper.mask]
+        if torch.isin(modelled, x.new_tensor(site.reserved)).any():
+            raise Error("reference drew a reserved state that no jump leads to, so no step can leave it.")
+    return x
 
-    The network sees states of type `dtype`. Between steps a float state keeps float32 or better, since half
-    precision would round small steps away.
-    """
 
-    launcher: Launcher
-    shape: tuple[int, ...]
-    sites: tuple[int, ...]
-    device: torch.device
-    dtype: torch.dtype
-    known: Tensor | None
-    mask: Tensor | None
-
-    def __post_init__(self) -> None:
-        self.site = self.launcher.program.site
-        self.state_type = torch.int64 if self.site.states else torch.promote_types(self.dtype, torch.float32)
-
-    def start_from(self, reference: Distribution, seed: Tensor) -> Tensor:
-        per_site = reference.batch_shape + reference.event_shape != ()
-        x = seeds.sample_from(reference, self.sites if per_site else self.shape, seed).reshape(self.shape)
-        inside = (x >= 0) & (x < self.site.states) & (x % 1 == 0) if self.site.states else x > self.site.lower
-        if not inside.all():
-            raise Error(f"reference drew {x[~inside][0].item()}, outside {self.site.space}. Give a law on that space.")
-        x = x.to(self.state_type).to(self.device)
-        if self.mask is None or self.known is None:
-            return x
-        return torch.where(self.mask if self.site.d is None else self.mask[..., None], x, self.known.to(x.dtype))
-
-    def start(self, calibration: Calibration, time: float, sketch_seed: Tensor, seed: Tensor) -> Tensor:
-        origin = calibration.draw(self.sites, sketch_seed)
-        informed = origin is not None
-        if origin is None:
-            program = self.launcher.program
-            memory = float(np.interp(time, program.pace.times, program.memory))
-            if memory > _MOST_MEMORY:
-                raise Error(
-                    f"At t = {time:g} the process still remembers its start (by {memory:.2g} in total variation, over "
-                    f"the limit of {_MOST_MEMORY}), so its reference law depends on the data. Call "
-                    "model.calibrate(data), lengthen the horizon, or give the Generator a reference=."
-                )
-            origin = torch.zeros(self.shape, dtype=self.state_type, device=self.device)
-        origin = origin.to(self.state_type).reshape(self.shape)
-        given = {
-            "origin": origin,
-            "informed": float(informed),
-            "x0": self.known,
-            "mask": self.mask,
-            "t": time,
-            "seed": seed,
-        }
-        return self.launcher("start", self.sites, self.device, given, {"xt": (self.shape, self.state_type)})["xt"]
-
-    def run(
-        self,
-        net: inputs.Network,
-        x: Tensor,
-        grid: list[float],
-        step_seeds: Tensor,
-        progress: bool,
-        net_kwargs: dict[str, Any],
-    ) -> Tensor:
-        layouts = {"xs": (self.shape, self.state_type)}
-        steps: Any = zip(grid, grid[1:], step_seeds.unbind(), strict=False)
-        for t, s, seed in tqdm(steps, total=len(step_seeds), desc="sampling") if progress else steps:
-            seen = x if self.site.states else self._narrowed(x)
-            out = inputs.network_output(net(seen, inputs.network_time(t, seen), **net_kwargs), x, self.site)
-            given = {"out": out, "xt": x, "mask": self.mask, "t": t, "s": s, "seed": seed}
-            x = self.launcher("step", self.sites, self.device, given, layouts)["xs"]
-        if self.site.reserved:
-            modelled = x if self.mask is None else x[self.mask]
-            if torch.isin(modelled, x.new_tensor(self.site.reserved)).any():
-                raise Error("reference drew a reserved state that no jump leads to, so no step can leave it.")
-        return self._narrowed(x)
-
-    def _narrowed(self, x: Tensor) -> Tensor:
-        return x if x.dtype == self.dtype else inputs.within_half_range(x.to(self.dtype), self.site, self.mask)
+def layout_of(site: Site, net: Any, shape: Any, known: Any, mask: Any, device: Any, dtype: Any) -> Layout:
+    """The arguments of `Model.sample`, checked, with their defaults filled in."""
+    try:
+        shape = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+    except TypeError:
+        raise Error(f"shape must be a tuple of integers, such as (1000, 2), not {shape!r}.") from None
+    if min(shape, default=0) < 0:
+        raise Error(f"shape must not be negative, but is {shape}.")
+    sites = inputs.site_shape(shape, site, "shape")
+    if (known is None) != (mask is None):
+        raise Error("known and mask go together: sites where mask is false take their values from known.")
+    places: list[tuple[Any, Any]] = [(device, dtype), inputs.placement(net)]
+    if known is not None:
+        known = inputs.broadcast(inputs.states(known, site, "known", net), shape, "known")
+        places.append((known.device, known.dtype))
+    places.append((torch.get_default_device(), torch.get_default_dtype()))
+    device, found = (next(choice for choice in choices if choice is not None) for choices in zip(*places, strict=True))
+    if site.states:
+        # A float dtype describes the network; tokens stay integers.
+        found = dtype if dtype == torch.int32 else torch.int64
+    elif found not in inputs.FLOATS:
+        raise Error(f"dtype must be float32, float64, bfloat16 or float16 on {site.space}, not {found}.")
+    device = torch.empty(0, device=device).device
+    return Layout(shape, sites, device, found, known, inputs.site_mask(mask, sites, device))

@@ -98,10 +98,14 @@ class Dynamics:
             return (False,) * self.size
 
         def bounded(ratio: sp.Expr, x: sp.Symbol) -> bool:
-            near, nearer = (self.typical(ratio.xreplace({x: sp.Float(gap)}), self.end_time / 2) for gap in (1e-9, 1e-18))
+            near, nearer = (
+                self.typical(ratio.xreplace({x: sp.Float(gap)}), self.end_time / 2) for gap in (1e-9, 1e-18)
+            )
             return bool(nearer <= 8 * near + 1e-6)
 
-        return tuple(bounded(self.drift[i] / x, x) and bounded(self.diffusion[i, i] / x**2, x) for i, x in enumerate(self.xs))
+        return tuple(
+            bounded(self.drift[i] / x, x) and bounded(self.diffusion[i, i] / x**2, x) for i, x in enumerate(self.xs)
+        )
 
     @property
     def stretches(self) -> list[sp.Expr]:
@@ -111,12 +115,16 @@ class Dynamics:
     def noise(self) -> sp.Matrix:
         """D in the coordinates that steps are taken in."""
         stretches = self.stretches
-        return sp.Matrix(self.size, self.size, lambda i, j: sp.factor_terms(self.diffusion[i, j] / stretches[i] / stretches[j]))
+        return sp.Matrix(
+            self.size, self.size, lambda i, j: sp.factor_terms(self.diffusion[i, j] / stretches[i] / stretches[j])
+        )
 
     def in_step_coordinates(self, drift: Sequence[sp.Expr]) -> list[sp.Expr]:
         """By Itô's formula."""
         return [
-            sp.Add(*(term / x for term in sp.Add.make_args(entry))) - self.noise[i, i] / 2 if self.logarithmic[i] else entry
+            sp.Add(*(term / x for term in sp.Add.make_args(entry))) - self.noise[i, i] / 2
+            if self.logarithmic[i]
+            else entry
             for i, (x, entry) in enumerate(zip(self.xs, drift, strict=True))
         ]
 
@@ -127,7 +135,16 @@ class Dynamics:
     def stiffness(self) -> sp.Expr:
         """The rate at which the drift changes the drift."""
         drift, stretches = self.in_step_coordinates(list(self.drift)), self.stretches
-        rows = [sp.Add(*(sp.Abs(entry.diff(x) * s, evaluate=False) for x, s in zip(self.xs, stretches, strict=True) if entry.has(x))) for entry in drift]
+        rows = [
+            sp.Add(
+                *(
+                    sp.Abs(entry.diff(x) * s, evaluate=False)
+                    for x, s in zip(self.xs, stretches, strict=True)
+                    if entry.has(x)
+                )
+            )
+            for entry in drift
+        ]
         return sp.Max(*rows, evaluate=False).replace(sp.DiracDelta, lambda *_: sp.S.Zero)
 
     def stepped(self, x: Vector, increments: Vector) -> Vector:
@@ -150,8 +167,13 @@ class Dynamics:
         """A size above which a typical site makes `fewest` jumps in `duration`, or up to `most` if that is coarse."""
         size = lift(1e-30)
         for part in self.jumps.singulars:
-            states = [self.at(tuple(lift(float(values[i])) for values in self.typical_states.values()), time) for i in range(4)]
-            strength = fn.total(values(part.strength * sphere_area(part.size) / part.base_index) for values in states) / 4
+            states = [
+                self.at(tuple(lift(float(values[i])) for values in self.typical_states.values()), time)
+                for i in range(4)
+            ]
+            strength = (
+                fn.total(values(part.strength * sphere_area(part.size) / part.base_index) for values in states) / 4
+            )
             index = fn.total(values(part.base_index) for values in states) / 4
             coarse, fine = (fn.exp(fn.log(duration * strength / count) / index) for count in (fewest, most))
             size = fn.maximum(size, fn.maximum(fn.minimum(coarse, _FINE_CUTOFF * float(self.space.period or 1)), fine))
@@ -159,7 +181,9 @@ class Dynamics:
 
     def throw(self, component: Component, values: Values) -> tuple[Vector, Node]:
         """A candidate's displacement, and the chance that it is taken."""
-        drawn = values.with_values(dict(zip(component.shape.draw, values.each(component.shape.draw.values()), strict=True)))
+        drawn = values.with_values(
+            dict(zip(component.shape.draw, values.each(component.shape.draw.values()), strict=True))
+        )
         return drawn.each(component.term.displacement), drawn(component.acceptance)
 
     def candidate(self, components: Sequence[Component], values: Values, dice: Dice) -> tuple[Vector, Node]:

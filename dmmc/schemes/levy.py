@@ -34,7 +34,9 @@ class _Noising:
         self.flow, self.time = LoweredFlow(law.motion.flow), dynamics.clock.t
         self.total_rate = sp.Add(*(component.rate for component in law.finite))
         # The sum of Gaussian jumps is Gaussian: rounds need only add up its moments.
-        self.gaussian = [c.is_exact and c.shape.spread is not None and len(c.term.free) == self.size for c in law.finite]
+        self.gaussian = [
+            c.is_exact and c.shape.spread is not None and len(c.term.free) == self.size for c in law.finite
+        ]
         self.slots = [(i, j) for i in range(self.size) for j in range(i + 1)]
 
     def kernel(self) -> Kernel:
@@ -115,7 +117,9 @@ class _Noising:
     def _stable(self, part: StablePart) -> Vector:
         """A normal whose variance is twice a positive (α/2)-stable variable, which Kanter's formula draws."""
         dice, half = self.dice, self.dynamics.at((), self.time)(part.index / 2)
-        log_scale = named("log_scale", fn.log(LoweredFlow(part.flow).at(self.dynamics.clock.exact).shift[0]) / (2 * half))
+        log_scale = named(
+            "log_scale", fn.log(LoweredFlow(part.flow).at(self.dynamics.clock.exact).shift[0]) / (2 * half)
+        )
         u = dice.uniform()
         angle, wait = math.pi * (1 - u), -fn.log1p(-dice.uniform())
         sine = fn.sin(math.pi * fn.minimum(u, 1 - u))

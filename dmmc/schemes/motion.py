@@ -37,7 +37,9 @@ def motion_loss(dynamics: Dynamics) -> Kernel:
     divergence = [dynamics.divergence(diffusion.row(i)) for i in range(size)]
     gain = dynamics.divergence([entry / 2 - drift for entry, drift in zip(divergence, dynamics.drift, strict=True)])
     linear = plus((0.5 * entry for entry in times_diffusion(score)), values.each(divergence))
-    integrand = _dot(linear, score) + _dot(times_diffusion(sites.load("probe")), bend) + named("gain", values(gain), "L*1")
+    integrand = (
+        _dot(linear, score) + _dot(times_diffusion(sites.load("probe")), bend) + named("gain", values(gain), "L*1")
+    )
     return Kernel(
         "motion_loss",
         "The density-free form of drift and diffusion per site, and its gradient.",
@@ -61,7 +63,9 @@ def motion_step(dynamics: Dynamics) -> Kernel:
         reaches = (1 + fn.sqrt(abs(a)) + 4 * fn.sqrt(step * b) for a, b in zip(x, noise.pivots(), strict=True))
         moves = tuple(map(_tamed, moves, reaches))
     spread = named("spread", fn.where(clock.s > 0, fn.sqrt(step), 0.0))
-    xs = dynamics.stepped(x, plus(moves, (spread * entry for entry in noise.cholesky()(tuple(dice.normal() for _ in x)))))
+    xs = dynamics.stepped(
+        x, plus(moves, (spread * entry for entry in noise.cholesky()(tuple(dice.normal() for _ in x))))
+    )
     return Kernel(
         "step",
         "One backward step of drift and diffusion, from t to s.",
@@ -74,7 +78,9 @@ def motion_step(dynamics: Dynamics) -> Kernel:
 
 def _is_superlinear(dynamics: Dynamics) -> bool:
     near, far = (
-        dynamics.typical(dynamics.stiffness.xreplace({x: sp.Float(scale) * x for x in dynamics.xs}), dynamics.end_time / 2)
+        dynamics.typical(
+            dynamics.stiffness.xreplace({x: sp.Float(scale) * x for x in dynamics.xs}), dynamics.end_time / 2
+        )
         for scale in (10, 1000)
     )
     return not far <= 4 * near + 1e-6

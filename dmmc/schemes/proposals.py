@@ -63,7 +63,9 @@ class Proposals:
             own = here.each(entry.xreplace(source.shape.draw) for entry in source.pins)
             z = select(pick, own, z) if z else own
         z = tuple(named("z", entry) for entry in z)
-        flags = {pins: fn.some(p for s, p in zip(sources, picks, strict=True) if s.pins == pins) for pins in self.groups}
+        flags = {
+            pins: fn.some(p for s, p in zip(sources, picks, strict=True) if s.pins == pins) for pins in self.groups
+        }
         flags = dict.fromkeys(flags, lift(True)) if len(flags) == 1 else flags
 
         back = tuple(-entry for entry in z)
@@ -134,7 +136,12 @@ class Proposals:
                     chance += source.share * fn.where(value > 0, value, 0.0)
         scale = fn.where(chance > 0, 1 / named("chance", chance, "of drawing this pair"), 0.0)
         growth = here(sp.exp(sp.Add(*self.groups[pins][0].term.displacement))) if self.jumps.chart.logarithmic else 1.0
-        return here(along) * scale, here(against) * scale, ahead(against) * growth * scale, behind(along) / growth * scale
+        return (
+            here(along) * scale,
+            here(against) * scale,
+            ahead(against) * growth * scale,
+            behind(along) / growth * scale,
+        )
 
     def _sources(self, here: Values, training: bool) -> list[Source]:
         """The kernel's own parts, each with a share by rate and an equal one, then what they would miss."""
@@ -155,7 +162,9 @@ class Proposals:
             varies = self.jumps.depends_on_state(*shape.draw.values()) or shape.name == "tabulated"
             if varies and not self.jumps.is_invariant:
                 scale = [sp.Float(2 ** round(np.log2(2 * typical)))] * len(component.term.free)
-                sources.append(Source(pins, _cauchy(component.term.free, [0] * len(scale), scale), _NEARBY_SHARE * share))
+                sources.append(
+                    Source(pins, _cauchy(component.term.free, [0] * len(scale), scale), _NEARBY_SHARE * share)
+                )
             heavy = part is not None or np.mean(size > 30 * typical) > 2e-4
             if (heavy or (varies and not self.jumps.is_invariant)) and not self.dynamics.space.period:
                 sources.append(Source(pins, self._toward_bulk(component), _BULK_SHARE * share))

@@ -30,7 +30,9 @@ _STEPS_PER_PROGRESS, _MOST_STEPS = 64, 2**14
 
 def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
     has_jumps = bool(law.jumps.components)
-    predictions, objectives = (["potential"], ["logistic", "density_free"]) if has_jumps else (["score", "potential"], ["density_free"])
+    predictions, objectives = (
+        (["potential"], ["logistic", "density_free"]) if has_jumps else (["score", "potential"], ["density_free"])
+    )
     kind = "a process that jumps on a continuous space" if has_jumps else "a diffusion with no transition density"
     predict, objective = choices.settled(predictions, objectives, kind)
     if choices.t_min == 0:
@@ -44,8 +46,12 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
     if has_jumps:
         proposals, clock = Proposals(dynamics), dynamics.clock
         kernels += [
-            proposals.kernel("propose", clock.t, training_cutoff(dynamics), training=True, logistic=objective == "logistic"),
-            proposals.kernel("candidates", 0.5 * (clock.t + clock.s), sampling_cutoff(dynamics), training=False, logistic=False),
+            proposals.kernel(
+                "propose", clock.t, training_cutoff(dynamics), training=True, logistic=objective == "logistic"
+            ),
+            proposals.kernel(
+                "candidates", 0.5 * (clock.t + clock.s), sampling_cutoff(dynamics), training=False, logistic=False
+            ),
             jump_loss(objective, endless=bool(law.jumps.singulars)),
             jump_pick(dynamics.sites, clock, choices.proposals),
         ]
@@ -68,8 +74,20 @@ def _sketch_kernels(dynamics: Dynamics, stationary: Stationary | None) -> list[K
     start = sites.wrapped(select(informed, origin if period else tuple(map(back, origin)), neutral))
     natural = x0 if period else tuple(map(there, x0))
     return [
-        Kernel("natural", "The coordinate that data is sketched in.", (row_output("origin", natural),), (sites.inside("x0"),), MASK),
-        Kernel("origin", "A start for the forward process: from the sketch, or else neutral.", (row_output("xt", start, x0),), (), MASK),
+        Kernel(
+            "natural",
+            "The coordinate that data is sketched in.",
+            (row_output("origin", natural),),
+            (sites.inside("x0"),),
+            MASK,
+        ),
+        Kernel(
+            "origin",
+            "A start for the forward process: from the sketch, or else neutral.",
+            (row_output("xt", start, x0),),
+            (),
+            MASK,
+        ),
     ]
 
 
@@ -85,15 +103,24 @@ def _times(dynamics: Dynamics, t_min: float | None) -> tuple[float, Pace, Kernel
     jumps, unit = dynamics.jumps, float(dynamics.space.period or 1)
     declared = [dynamics.declared.diffusion[i, i] / stretch**2 for i, stretch in enumerate(dynamics.stretches)]
     variance = np.max([so_far(entry) for entry in declared], axis=0) / unit**2
-    widths_of_stable = [so_far(c.shape.mass) ** (1 / dynamics.typical(c.singular.base_index, times[-1])) for c in jumps.components if c.singular]
+    widths_of_stable = [
+        so_far(c.shape.mass) ** (1 / dynamics.typical(c.singular.base_index, times[-1]))
+        for c in jumps.components
+        if c.singular
+    ]
     spread = np.sqrt(variance) + sum(widths_of_stable) / unit
-    counts = [so_far(c.shape.mass) * (1 if c.is_exact else c.efficiency * dynamics.typical(c.bound, middles)) for c in jumps.components]
+    counts = [
+        so_far(c.shape.mass) * (1 if c.is_exact else c.efficiency * dynamics.typical(c.bound, middles))
+        for c in jumps.components
+    ]
     finite = sum(count for count, c in zip(counts, jumps.components, strict=True) if c.singular is None)
     every, relaxed = sum(counts) + 0 * times, so_far(dynamics.stiffness)
     if not np.isfinite(spread + every + relaxed).all():
         raise Error("A rate is not finite before the horizon, or blows up too fast at t = 0.")
 
-    loud = (spread >= min(_FIRST_NOISE, 0.01 * spread[-1] or np.inf)) | (every >= min(_FIRST_JUMPS, 0.01 * every[-1] or np.inf))
+    loud = (spread >= min(_FIRST_NOISE, 0.01 * spread[-1] or np.inf)) | (
+        every >= min(_FIRST_JUMPS, 0.01 * every[-1] or np.inf)
+    )
     t_min = first_time(times, loud, t_min)
     age = np.hypot(spread, np.sqrt(every)) + 1e-300
     progress = np.arcsinh(age) + 0.06 * np.log(age) + 0.1 * (relaxed + finite) + 1e-6 * times / times[-1]

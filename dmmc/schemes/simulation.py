@@ -61,7 +61,9 @@ def simulated_noising(dynamics: Dynamics) -> Kernel:
     )
     checks = (*dynamics.clock.from_zero, sites.inside("x0"), finishes, sites.noised_fits(xt))
     outputs = (row_output("xt", xt),)
-    return Kernel("corrupt", "Simulates the forward process up to t.", outputs, checks, wide_rows=dynamics.wide, rounds=rounds)
+    return Kernel(
+        "corrupt", "Simulates the forward process up to t.", outputs, checks, wide_rows=dynamics.wide, rounds=rounds
+    )
 
 
 def _longest_step(dynamics: Dynamics, x: Vector, start: Node, end: Node, cutoff: Node, dice: Dice) -> Node:
@@ -74,7 +76,9 @@ def _longest_step(dynamics: Dynamics, x: Vector, start: Node, end: Node, cutoff:
     for i, (coordinate, stretch) in enumerate(zip(dynamics.xs, dynamics.stretches, strict=True)):
         if (variance := dynamics.noise[i, i]).has(coordinate):
             unrest += values((variance.diff(coordinate) * stretch) ** 2) / (values(variance) + 1e-30)
-    rate = values(dynamics.stiffness) + fn.minimum(2 * unrest, _MOST_CHANGE * _MOST_STEPS_FOR_NOISE / end) * (not unrest.equals(0))
+    rate = values(dynamics.stiffness) + fn.minimum(2 * unrest, _MOST_CHANGE * _MOST_STEPS_FOR_NOISE / end) * (
+        not unrest.equals(0)
+    )
     return step if rate.equals(0) else fn.where(rate * step > _MOST_CHANGE, _MOST_CHANGE / rate, step)
 
 

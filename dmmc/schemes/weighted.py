@@ -65,11 +65,15 @@ def jump_pick(sites: Sites, clock: Clock, count: int) -> Kernel:
         peak = fn.maximum(peak, value)
     weights = [incoming[k] * fn.exp(value - peak) for k, value in enumerate(logs)]
     whole = named("whole", fn.total(weights))
-    certain = named("certain", fn.exp(here - peak) * (count / 2 / (clock.t - clock.s)), "the weight that is a sure jump")
+    certain = named(
+        "certain", fn.exp(here - peak) * (count / 2 / (clock.t - clock.s)), "the weight that is a sure jump"
+    )
     threshold = Dice().uniform() * fn.maximum(certain, whole)
     xs, left = sites.load("xt"), whole
     for k, weight in enumerate(weights):
-        xs = select((weight > 0) & (threshold <= left), tuple(targets[k * sites.size + i] for i in range(sites.size)), xs)
+        xs = select(
+            (weight > 0) & (threshold <= left), tuple(targets[k * sites.size + i] for i in range(sites.size)), xs
+        )
         left = left - weight
     usable = on_modelled_sites(
         (whole < math.inf) & (here < math.inf),
@@ -77,7 +81,3 @@ def jump_pick(sites: Sites, clock: Clock, count: int) -> Kernel:
         "The network's potential is NaN or +inf at the state {place}, where it is {value}, or at a jump from it.",
     )
     return Kernel("pick", "One backward step of the jumps.", (row_output("xs", xs, sites.load("xt")),), (usable,), MASK)
-
-
-def uniforms() -> Kernel:
-    return Kernel("uniforms", "A number in (0, 1) per row.", (row_output("values", (Dice().uniform(),)),))

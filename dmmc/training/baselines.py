@@ -23,7 +23,7 @@ class View(NamedTuple):
 
     features: Tensor  # [batch, size], of order 1
     level: Tensor  # [batch], the time on a logarithmic scale
-    corrected: Callable[[Tensor], Tensor]  # takes [batch, size], of order 1; zeros give the baseline itself
+    corrected: Callable[[Tensor], Tensor]  # takes [batch, outputs], of order 1; zeros give the baseline itself
 
 
 class GaussianBaseline(nn.Module):
@@ -35,6 +35,7 @@ class GaussianBaseline(nn.Module):
     def __init__(self, launch: Launcher, natural: Tensor) -> None:
         super().__init__()
         self.launch, self.size = launch, natural[0].numel()
+        self.outputs = self.size
         self.register_buffer("mean", natural.mean(0).to(torch.get_default_dtype()))
         self.register_buffer("deviation", natural.std(0, correction=0).to(torch.get_default_dtype()))
 
@@ -68,6 +69,7 @@ class TokenBaseline(nn.Module):
         starts = tokens.new_tensor([state for state in range(site.states) if state not in site.reserved])
         counts = torch.stack([(tokens == start).sum(0) for start in starts], dim=-1)
         self.launch, self.size = launch, counts.numel()
+        self.outputs = self.size
         self.register_buffer("starts", starts, persistent=False)
         self.register_buffer("log_prior", (counts + 0.5).log().log_softmax(-1))
 
@@ -79,6 +81,8 @@ class TokenBaseline(nn.Module):
             belief = self.log_prior + correction.view(likelihood.shape).to(likelihood.dtype)
             if program.predict == "log_ratio":
                 return self._log_ratios(belief, x, t)
+            if program.predict == "potential":
+                return (belief + likelihood).logsumexp(-1).view(len(x), -1).sum(1)
             logits = likelihood.new_full((*x.shape, program.site.states), _IMPOSSIBLE)
             return logits.index_copy(-1, self.starts, belief + likelihood)
 

@@ -14,6 +14,7 @@ from dmmc.runtime.model import Model
 from dmmc.training.arguments import require_counts, require_model
 from dmmc.training.baselines import GaussianBaseline, TokenBaseline
 from dmmc.training.batches import Data
+from dmmc.training.measured import MeasuredBaseline
 
 MAX_SIZE = 1024
 # Ratios are read off a full transition matrix for each sample.
@@ -44,8 +45,14 @@ class MLP(nn.Module):
         _check_size(model, samples)
         self.site, self.sample_shape = model.site, samples.shape[1:]
 
-        baseline = TokenBaseline if model.site.states else GaussianBaseline
-        self.baseline = baseline(model.launch, _natural(model, samples))
+        natural = _natural(model, samples)
+        self.baseline: TokenBaseline | GaussianBaseline | MeasuredBaseline
+        if model.site.states:
+            self.baseline = TokenBaseline(model.launch, natural)
+        elif "conditioning" in model.program.kernels and model.predict != "potential":
+            self.baseline = GaussianBaseline(model.launch, natural)
+        else:
+            self.baseline = MeasuredBaseline(model, samples)
         if not model.site.states:
             _warn_if_blurred(model, samples)
         width = min(max(64, 2 * self.baseline.size), 512) if width is None else width
@@ -54,7 +61,7 @@ class MLP(nn.Module):
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.SiLU(), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width)) for _ in range(depth)
         )
-        self.last = nn.Linear(width, self.baseline.size)
+        self.last = nn.Linear(width, self.baseline.outputs)
         nn.init.zeros_(self.last.weight)
         nn.init.zeros_(self.last.bias)
         self.to(samples.device)
@@ -83,7 +90,8 @@ def _warn_if_blurred(model: Model, samples: Tensor) -> None:
     """No network learns detail finer than the noise at t_min, whose default suits data of scale 1."""
     noised = model.corrupt(samples, model.t_min, generator=torch.Generator().manual_seed(0))
     clean, noised = _natural(model, samples), _natural(model, noised)
-    blur = ((noised - clean).var(0, correction=0) / clean.var(0, correction=0)).sqrt()
+    # A median, since a few sites may have jumped far. For normal noise it is two thirds of the deviation.
+    blur = 1.5 * (noised - clean).abs().median(0).values / clean.std(0, correction=0)
     worst = float(blur.where(clean.amax(0) > clean.amin(0), 0).max())
     if worst > _MOST_BLUR:
         warnings.warn(

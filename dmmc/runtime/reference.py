@@ -1,0 +1,134 @@
+"""The law that sampling starts from: the user's own, or the forward process run from the data's sketch."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from dmmc.errors import Error
+from dmmc.runtime import seeds
+from dmmc.runtime.bulk import bulk_inputs, bulk_of
+from dmmc.runtime.calibration import Calibration
+from dmmc.runtime.launch import Launcher
+
+_MOST_MEMORY = 0.02
+_CPU = torch.device("cpu")
+# Sampling error in a measured memory is then about 0.004.
+_MEMORY_DRAWS, _MEMORY_BINS = 2**18, 16
+_BULK_DRAWS, _BULK_TIMES = 512, np.linspace(0, 1, 13) ** 2
+
+
+class Layout(NamedTuple):
+    """States of `shape`, whose sites have the shape `sites`. Where `mask` is false they are those of `known`."""
+
+    shape: tuple[int, ...]
+    sites: tuple[int, ...]
+    device: torch.device
+    dtype: torch.dtype
+    known: Tensor | None = None
+    mask: Tensor | None = None
+
+
+class Reference:
+    def __init__(self, launcher: Launcher, law: Distribution | None) -> None:
+        self._launcher, self._program, self._site = launcher, launcher.program, launcher.program.site
+        self.law, self.calibration = law, Calibration(launcher)
+        self._memories: dict[float, float] = {}
+        self._bulk: tuple[Any, np.ndarray] | None = None
+
+    def draw(self, layout: Layout, time: float, seed: Tensor) -> Tensor:
+        """States at `time`. `seed` holds three seeds."""
+        if self.law is not None:
+            return self._from_law(layout, seed[0])
+        origin = self.calibration.draw(layout.sites, seed[0], layout.known, layout.mask)
+        if origin is None and (memory := self._memory(time)) > _MOST_MEMORY:
+            raise Error(
+                f"At t = {time:g} the process still remembers its start (by {memory:.2g} in total variation, over "
+                f"the limit of {_MOST_MEMORY}), so its reference law depends on the data. Call "
+                "model.calibrate(data), lengthen the horizon, or give the Generator a reference=."
+            )
+        return self._forward(layout, origin, time, seed)
+
+    def bulk(self, time: float) -> dict[str, float]:
+        """The centre and spread of a site's law at `time`, as far as the sketch or the given law tells."""
+        sketch, times = self.calibration.sketch(), self._program.pace.times[-1] * _BULK_TIMES
+        if self._bulk is None or self._bulk[0] is not sketch:
+            layout, seed = self._trial(_BULK_DRAWS), torch.arange(3, device=_CPU)
+            origin = self.calibration.draw(layout.sites, seed[0])
+            if origin is None and self.law is not None:
+                clouds = [self._from_law(layout, seed[0])] * len(times)
+            else:
+                clouds = [self._forward(layout, origin, float(at), seed, "auto") for at in times]
+            table = torch.stack([torch.stack(bulk_of(cloud.view(_BULK_DRAWS, -1))) for cloud in clouds]).numpy()
+            table[:, 1] = np.hypot(table[:, 1], origin is None)  # unseen data is taken to have unit size
+            self._bulk = sketch, table
+        centre, spread = ([np.interp(time, times, row) for row in part.T] for part in self._bulk[1].swapaxes(0, 1))
+        return bulk_inputs(map(float, centre), map(float, spread))
+
+    def _trial(self, count: int) -> Layout:
+        return Layout((count, *[self._site.d] * bool(self._site.d)), (count,), _CPU, torch.float64)  # type: ignore[arg-type]
+
+    def _from_law(self, layout: Layout, seed: Tensor) -> Tensor:
+        assert self.law is not None
+        site, per_site = self._site, self.law.batch_shape + self.law.event_shape != ()
+        x = seeds.sample_from(self.law, layout.sites if per_site else layout.shape, seed).reshape(layout.shape)
+        if site.period:
+            x = x % site.period
+        inside = (x >= 0) & (x < site.states) & (x % 1 == 0) if site.states else x > site.lower
+        if not inside.all():
+            raise Error(f"reference drew {x[~inside][0].item()}, outside {site.space}. Give a law on that space.")
+        x = x.to(layout.dtype).to(layout.device)
+        if layout.mask is None or layout.known is None:
+            return x
+        return torch.where(layout.mask if site.d is None else layout.mask[..., None], x, layout.known.to(x.dtype))
+
+    def _forward(
+        self, layout: Layout, origin: Tensor | None, time: float, seed: Tensor, backend: str | None = None
+    ) -> Tensor:
+        """The forward process from `origin`, which is in the sketch's coordinate. None is the neutral start."""
+        informed, layouts = float(origin is not None), {"xt": (layout.shape, layout.dtype)}
+        origin = torch.zeros(layout.shape, device=layout.device) if origin is None else origin.reshape(layout.shape)
+        given = {"origin": origin.to(layout.dtype), "informed": informed, "x0": layout.known, "mask": layout.mask}
+        given |= {"t": time, "seed": seed[1]}
+        if "start" in self._program.kernels:
+            return self._launcher("start", layout.sites, layout.device, given, layouts, backend)["xt"]
+        x0 = self._launcher("origin", layout.sites, layout.device, given, layouts, backend)["xt"]
+        given = {"x0": x0, "mask": layout.mask, "t": time, "seed": seed[2]}
+        return self._launcher("corrupt", layout.sites, layout.device, given, layouts, backend)["xt"]
+
+    def _memory(self, time: float) -> float:
+        """How far, in total variation, the law from a start near the neutral one is from the uninformed reference."""
+        if self._program.memory:
+            return float(np.interp(time, self._program.pace.times, self._program.memory))
+        if time not in self._memories:
+            self._memories[time] = self._measured_memory(time)
+        return self._memories[time]
+
+    def _measured_memory(self, time: float) -> float:
+        """By histograms of each coordinate, whose bins have equal mass under the reference."""
+        site, layout, seed = self._site, self._trial(_MEMORY_DRAWS), torch.arange(3, device=_CPU)
+        layout = layout._replace(dtype=torch.float32)
+        reference = self._forward(layout, None, time, seed, "auto").view(_MEMORY_DRAWS, -1).numpy()
+        edges = np.quantile(reference, np.arange(1, _MEMORY_BINS) / _MEMORY_BINS, axis=0).T
+
+        def histograms(points: np.ndarray) -> np.ndarray:
+            bins = (np.searchsorted(cuts, column) for cuts, column in zip(edges, points.T, strict=True))
+            return np.array([np.bincount(found, minlength=_MEMORY_BINS) for found in bins]) / len(points)
+
+        starts = [site.period * share for share in (0, 0.3, 0.55, 0.8)] if site.period else [-1.0, 1.0]
+        worst, expected = 0.0, histograms(reference)
+        for start in map(math.exp, starts) if site.lower == 0 else starts:
+            given = {"x0": torch.full(layout.shape, start, dtype=layout.dtype, device=_CPU), "t": time, "seed": seed[2]}
+            xt = self._launcher("corrupt", layout.sites, _CPU, given, {"xt": (layout.shape, layout.dtype)}, "auto")[
+                "xt"
+            ]
+            distances = np.abs(histograms(xt.view(_MEMORY_DRAWS, -1).numpy()) - expected).sum(axis=1) / 2
+            worst = max(worst, float(distances.max()))
+            if worst > _MOST_MEMORY:
+                break
+        return worst

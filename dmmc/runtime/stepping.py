@@ -1,0 +1,77 @@
+"""One backward step: a network call and a kernel or, for a potential, the jumps and then the motion between them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dmmc.runtime import inputs
+from dmmc.runtime.bulk import needs_bulk
+from dmmc.runtime.inputs import Time
+from dmmc.runtime.launch import Launcher
+from dmmc.runtime.network import Network
+from dmmc.runtime.reference import Reference
+
+
+@dataclass
+class Stepper:
+    launcher: Launcher
+    reference: Reference
+    sites: tuple[int, ...]
+    mask: Tensor | None
+
+    def with_output(self, out: Tensor | None, x: Tensor, t: Time, s: Time, seed: Tensor) -> Tensor:
+        given = {"out": out, "xt": x, "mask": self.mask, "t": t, "s": s, "seed": seed}
+        return self.launcher("step", self.sites, x.device, given, {"xs": (x.shape, x.dtype)})["xs"]
+
+    def with_network(self, network: Network, x: Tensor, t: Time, s: Time, seed: Tensor) -> Tensor:
+        program = self.launcher.program
+        if program.predict != "potential":
+            return self.with_output(network.output(x, t), x, t, s, seed)
+        if not x.numel():
+            return x
+        if "pick" in program.kernels:
+            x = self._jump(network, x, t, s, seed)
+        if "step" not in program.kernels:
+            return x
+        out = self.derived_output(network, x, t) if program.reads("step", "out") else None
+        return self.with_output(out, x, t, s, seed)
+
+    def _every_site(self, batch: int, each: int, device: torch.device) -> Tensor | None:
+        sites = math.prod(self.sites[1:])
+        return None if sites == 1 else torch.arange(sites, device=device).repeat_interleave(each).expand(batch, -1)
+
+    def derived_output(self, network: Network, x: Tensor, t: Time) -> Tensor:
+        """A potential's score or, on a chain, all of its log ratios."""
+        batch, states = len(x), self.launcher.program.site.states
+        if not states:
+            return network.score(x, t, of_potential=True)
+        targets = torch.arange(states, device=x.device).repeat(math.prod(self.sites[1:])).expand(batch, -1)
+        there = network.at_targets(x, t, self._every_site(batch, states, x.device), targets[..., None])
+        return (there - network.potential(x, t)[:, None]).view(*x.shape, states)
+
+    def _jump(self, network: Network, x: Tensor, t: Time, s: Time, seed: Tensor) -> Tensor:
+        """Every site rates proposals of its own with the others held still, and all jump at once."""
+        program, batch, real = self.launcher.program, len(x), inputs.working_type(x)
+        count, width = program.proposals, program.site.d or 1
+        rows = (*self.sites, count // 2)
+        given = {
+            "xt": x.view(*self.sites, 1, width).expand(*rows, width),
+            "mask": None if self.mask is None else self.mask[..., None].expand(rows),
+            "t": t,
+            "s": s,
+            "seed": seed ^ 1,  # a key of its own for each kernel of the step
+        }
+        if needs_bulk(program):
+            given |= self.reference.bulk(float(t.mean()) if isinstance(t, Tensor) else t)
+        layouts = {"targets": ((*rows, 2, width), real), "incoming": ((*rows, 2), real)}
+        drawn = self.launcher("candidates", rows, x.device, given, layouts)
+        places = self._every_site(batch, count, x.device)
+        there = network.at_targets(x, t, places, drawn["targets"].view(batch, -1, width))
+        given = {"out": there, "here": network.potential(x, t), "xt": x, "mask": self.mask, "t": t, "s": s}
+        return self.launcher(
+            "pick", self.sites, x.device, given | drawn | {"seed": seed ^ 2}, {"xs": (x.shape, x.dtype)}
+        )["xs"]

@@ -1,0 +1,93 @@
+"""A baseline for any process on a continuous space, measured on noised data. It serves scores and potentials."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from dmmc.runtime import inputs
+from dmmc.runtime.bulk import bulk_of
+from dmmc.runtime.model import Model
+from dmmc.training.baselines import View
+
+_TIMES, _DRAWS = 32, 2048
+_HARMONICS = 4
+_HEAVY_REACH = 12
+
+
+class MeasuredBaseline(nn.Module):
+    """Takes each number to be independent, about the centre and spread that noised data has at that time.
+
+    Its tails are a normal's without jumps, exponential with them, and a power's where the noised data has such.
+    On a torus it is uniform.
+    """
+
+    profile: Tensor
+    is_heavy: Tensor
+
+    def __init__(self, model: Model, samples: Tensor) -> None:
+        super().__init__()
+        self.site, self.is_potential, self.jumps = (
+            model.site,
+            model.predict == "potential",
+            "pick" in model.program.kernels,
+        )
+        self.first, self.span = math.log(model.t_min), math.log(model.program.pace.times[-1] / model.t_min)
+        numbers = samples[0].numel()
+        self.size = numbers * (2 * _HARMONICS if self.site.period else 1)
+        self.outputs = 1 if self.is_potential else numbers
+        generator = torch.Generator().manual_seed(0)
+        x0 = samples.cpu()[torch.randint(len(samples), (_DRAWS,), generator=generator)].double()
+        rows, reach = [], 0.0
+        for level in torch.linspace(0, 1, _TIMES).tolist():
+            time = min(math.exp(self.first + level * self.span), model.horizon)
+            given, sites = (
+                {"x0": x0, "t": time, "seed": torch.tensor(0)},
+                inputs.site_shape(x0.shape, self.site, "data"),
+            )
+            xt = model.launch("corrupt", sites, x0.device, given, {"xt": (x0.shape, x0.dtype)}, "auto")["xt"]
+            cloud = self._natural(xt)
+            centre, spread = bulk_of(cloud)
+            rows.append(torch.cat([centre, spread.log()]))
+            reach = max(reach, float(((cloud - centre) / spread).abs().amax(0).median()))
+        self.register_buffer("profile", torch.stack(rows).to(torch.get_default_dtype()))
+        self.register_buffer("is_heavy", torch.tensor(self.jumps and reach > _HEAVY_REACH))
+
+    def _natural(self, x: Tensor) -> Tensor:
+        flat = x.reshape(len(x), math.prod(x.shape[1:])).to(inputs.working_type(x))
+        return flat.log() if self.site.lower == 0 else flat
+
+    def forward(self, x: Tensor, t: inputs.Time) -> View:
+        share = ((inputs.network_time(t, x).log() - self.first) / self.span).clamp(0, 1)
+        u, level = self._natural(x), (share - 1) * self.span
+        if self.site.period:
+            turn = 2 * math.pi / self.site.period
+            phases = (u[..., None] * (turn * torch.arange(1, _HARMONICS + 1, device=x.device))).flatten(1)
+            features = torch.cat([phases.sin(), phases.cos()], dim=1)
+            return View(
+                features, level, lambda found: found[:, 0] if self.is_potential else (turn * found).view(x.shape)
+            )
+
+        below = (share * (_TIMES - 1)).long().clamp(max=_TIMES - 2)
+        between = (share * (_TIMES - 1) - below)[:, None].to(self.profile.dtype)
+        centre, log_spread = self.profile[below].lerp(self.profile[below + 1], between).chunk(2, dim=1)
+        scale = (-log_spread).exp()
+        features = (u - centre) * scale
+        if self.is_heavy:
+            features = features.asinh()
+
+        def corrected(found: Tensor) -> Tensor:
+            positive = self.site.lower == 0
+            if not self.is_potential:
+                score = (found - features) * scale
+                return ((score - 1) / u.exp() if positive else score).view(x.shape)
+            fall = (
+                (1 + features.square()).sqrt() * (2.5 if self.is_heavy else 1.5)
+                if self.jumps
+                else features.square() / 2
+            )
+            return found[:, 0] - (fall + u if positive else fall).sum(1)
+
+        return View(features, level, corrected)
