@@ -73,7 +73,7 @@ def loss_coefficients(t_ptr, weight_ptr, scale_ptr, coefficients_ptr, samples):
     v2 = 1.0 - t_2
     rate = 1.0 / v2  # of jumps into x
     alpha_t = v2  # p_t(y | x0) = alpha [y = x0] + m(y)
-    v3 = rate * (1.0 / t_2 * -alpha_t)
+    v3 = rate * (alpha_t / t_2)
     scale = lib.per_row(tl.load(scale_ptr), sample)
     weight = tl.load(weight_ptr + sample, mask=inside, other=0)
     v4 = scale * weight
@@ -128,7 +128,7 @@ def loss(
     active = (xt_2 == 50256) & v6 & v7
     lib.report(faults_ptr, inside & ~v10)
     live = inside & active
-    if tl.max(live.to(tl.int32)) > 0:
+    if lib.some(live):
         out = tl.load(out_ptr + row * 50257 + x0_2, mask=inside, other=0).to(tl.float64)
         row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
         for block in range(25):
@@ -140,33 +140,32 @@ def loss(
             v12 = tl.where(v11, float("-inf"), out_2)
             row_peak = tl.maximum(row_peak, tl.where(wanted, v12, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
-        v13 = out - peak
         row_sum = tl.full([ROWS, 2048], 0.0, tl.float32)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
             in_columns = column < 50257
             wanted = live & in_columns
-            v14 = column == 50256
+            v13 = column == 50256
             out_3 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v15 = tl.where(v14, float("-inf"), out_3)
-            v16 = tl.exp(v15 - tl.cast(peak, tl.float32))
-            row_sum = row_sum + tl.where(wanted, v16, 0.0)
+            v14 = tl.where(v13, float("-inf"), out_3)
+            v15 = tl.exp(v14 - tl.cast(peak, tl.float32))
+            row_sum = row_sum + tl.where(wanted, v15, 0.0)
         normaliser = tl.cast(tl.sum(row_sum, 1, keep_dims=True), tl.float64)
-        integrand = v2 * (v13 - tl.log(normaliser))  # the incoming form
-        v17 = v3 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
-        v18 = v4 * (1.0 / normaliser)
+        integrand = v2 * (peak + tl.log(normaliser) - out)  # the incoming form
+        v16 = v3 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
+        v17 = v5 * (1.0 / normaliser)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
             in_columns = column < 50257
             wanted = live & in_columns
+            v18 = tl.where(column == tl.cast(x0_2, tl.int32), tl.cast(v4, tl.float32), 0.0)
             v19 = column == 50256
             out_4 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
             v20 = tl.where(v19, float("-inf"), out_4)
             v21 = tl.exp(v20 - tl.cast(peak, tl.float32))
-            v22 = tl.where(column == tl.cast(x0_2, tl.int32), tl.cast(v5, tl.float32), 0.0)
-            v23 = tl.cast(v18, tl.float32) * tl.where(v19, 0.0, v21) + v22
-            lib.store(gradient_ptr + row * 50257 + column, tl.where(live, v23, 0.0), inside & in_columns)
-        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(live, v17, lib.wide(0.0)), 0.0)), True)
+            v22 = v18 + tl.cast(v17, tl.float32) * tl.where(v19, 0.0, v21)
+            lib.store(gradient_ptr + row * 50257 + column, tl.where(live, v22, 0.0), inside & in_columns)
+        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(live, v16, lib.wide(0.0)), 0.0)), True)
     else:
         lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, lib.wide(0.0), 0.0)), True)
         for block in range(25):
@@ -240,7 +239,7 @@ def step(
     active = v7 & ~(fresh == 50256)
     lib.report(faults_ptr, inside & ~v6)
     live = inside & active
-    if tl.max(live.to(tl.int32)) > 0:
+    if lib.some(live):
         v10 = fresh < 0
         v11 = lib.uniform(seed, 2, row).to(tl.float64)
         row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)

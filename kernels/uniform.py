@@ -84,45 +84,30 @@ def loss_coefficients(t_ptr, weight_ptr, scale_ptr, parameters_ptr, coefficients
     rate = v1 * (lib.wide(1.9897725689953638e-05) * parameter_2) * tl.exp(v2)  # of jumps into x
     v3 = -(parameter_2 * lib.expm1(v2))
     m_t = lib.wide(-1.9897725689953638e-05) * lib.expm1(v3)
-    v4 = 0.0 < m_t
-    active = (0.0 < rate) & v4
-    v5 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896)) & (0.0 < t)
+    active = (0.0 < rate) & (0.0 < m_t)
+    v4 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896)) & (0.0 < t)
+    v5 = 50257.0 * m_t - m_t
+    v6 = 1.0 / m_t
     alpha_t = tl.exp(v3)  # p_t(y | x0) = alpha [y = x0] + m(y)
-    v6 = 1.0 / (alpha_t + m_t)
-    v7 = 1.0 / m_t
-    v8 = 50257.0 * m_t - m_t
-    v9 = tl.where(v4, m_t, lib.wide(1.0))
-    v10 = m_t * v9
-    v11 = alpha_t + v9
-    v12 = m_t * lib.log1p(alpha_t / v9)
-    v13 = -alpha_t
-    v14 = 1.0 / tl.where(m_t < lib.wide(1e-30), lib.wide(1e-30), m_t)
+    v7 = 1.0 / (alpha_t + m_t)
+    v8 = 1.0 / tl.where(m_t < lib.wide(1e-30), lib.wide(1e-30), m_t)
     scale = lib.per_row(tl.load(scale_ptr), sample)
     weight = tl.load(weight_ptr + sample, mask=inside, other=0)
-    v15 = scale * weight
-    v16 = rate * v15
-    v17 = -v8 * v16
-    v18 = v8 * v16
-    v19 = alpha_t * v16
+    v9 = scale * weight
+    v10 = rate * v9
+    v11 = -m_t
     tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(active, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, tl.cast(v5, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, v6, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, v7, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, alpha_t, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, m_t, mask=inside)
-    tl.store(coefficients_ptr + 6 * samples + sample, v8, mask=inside)
-    tl.store(coefficients_ptr + 7 * samples + sample, v10, mask=inside)
-    tl.store(coefficients_ptr + 8 * samples + sample, v11, mask=inside)
-    tl.store(coefficients_ptr + 9 * samples + sample, v12, mask=inside)
-    tl.store(coefficients_ptr + 10 * samples + sample, v13, mask=inside)
-    tl.store(coefficients_ptr + 11 * samples + sample, tl.cast(v4, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 12 * samples + sample, v14, mask=inside)
-    tl.store(coefficients_ptr + 13 * samples + sample, rate, mask=inside)
-    tl.store(coefficients_ptr + 14 * samples + sample, v15, mask=inside)
-    tl.store(coefficients_ptr + 15 * samples + sample, v16, mask=inside)
-    tl.store(coefficients_ptr + 16 * samples + sample, v17, mask=inside)
-    tl.store(coefficients_ptr + 17 * samples + sample, v18, mask=inside)
-    tl.store(coefficients_ptr + 18 * samples + sample, v19, mask=inside)
+    tl.store(coefficients_ptr + 1 * samples + sample, tl.cast(v4, tl.float64), mask=inside)
+    tl.store(coefficients_ptr + 2 * samples + sample, m_t, mask=inside)
+    tl.store(coefficients_ptr + 3 * samples + sample, v5, mask=inside)
+    tl.store(coefficients_ptr + 4 * samples + sample, v6, mask=inside)
+    tl.store(coefficients_ptr + 5 * samples + sample, v7, mask=inside)
+    tl.store(coefficients_ptr + 6 * samples + sample, alpha_t, mask=inside)
+    tl.store(coefficients_ptr + 7 * samples + sample, v8, mask=inside)
+    tl.store(coefficients_ptr + 8 * samples + sample, rate, mask=inside)
+    tl.store(coefficients_ptr + 9 * samples + sample, v9, mask=inside)
+    tl.store(coefficients_ptr + 10 * samples + sample, v10, mask=inside)
+    tl.store(coefficients_ptr + 11 * samples + sample, v11, mask=inside)
 
 
 @triton.jit
@@ -148,45 +133,40 @@ def loss(
     sample = lib.sample_of(start, lane, sites, samples, ALIGNED)
     active = lib.per_row(tl.load(coefficients_ptr + 0 * samples + sample), row) != 0
     v1 = lib.per_row(tl.load(coefficients_ptr + 1 * samples + sample), row) != 0
-    v2 = tl.load(coefficients_ptr + 2 * samples + sample)
-    v3 = tl.load(coefficients_ptr + 3 * samples + sample)
-    alpha_t = tl.load(coefficients_ptr + 4 * samples + sample)
-    m_t = tl.load(coefficients_ptr + 5 * samples + sample)
-    v4 = tl.load(coefficients_ptr + 6 * samples + sample)
+    m_t = tl.load(coefficients_ptr + 2 * samples + sample)
+    v2 = tl.load(coefficients_ptr + 3 * samples + sample)
+    v3 = tl.load(coefficients_ptr + 4 * samples + sample)
+    v4 = tl.load(coefficients_ptr + 5 * samples + sample)
+    alpha_t = tl.load(coefficients_ptr + 6 * samples + sample)
     v5 = tl.load(coefficients_ptr + 7 * samples + sample)
-    v6 = tl.load(coefficients_ptr + 8 * samples + sample)
-    v7 = tl.load(coefficients_ptr + 9 * samples + sample)
-    v8 = tl.load(coefficients_ptr + 10 * samples + sample)
-    v9 = lib.per_row(tl.load(coefficients_ptr + 11 * samples + sample), row) != 0
-    v10 = tl.load(coefficients_ptr + 12 * samples + sample)
-    rate = tl.load(coefficients_ptr + 13 * samples + sample)
-    v11 = tl.load(coefficients_ptr + 14 * samples + sample)
-    v12 = tl.load(coefficients_ptr + 15 * samples + sample)
-    v13 = tl.load(coefficients_ptr + 16 * samples + sample)
-    v14 = tl.load(coefficients_ptr + 17 * samples + sample)
-    v15 = tl.load(coefficients_ptr + 18 * samples + sample)
+    rate = tl.load(coefficients_ptr + 8 * samples + sample)
+    v6 = tl.load(coefficients_ptr + 9 * samples + sample)
+    v7 = tl.load(coefficients_ptr + 10 * samples + sample)
+    v8 = tl.load(coefficients_ptr + 11 * samples + sample)
     x0 = tl.load(x0_ptr + row, mask=inside, other=0)
-    v16 = (0 <= x0) & (x0 < 50257)
+    v9 = (0 <= x0) & (x0 < 50257)
     xt = tl.load(xt_ptr + row, mask=inside, other=0)
-    v17 = (0 <= xt) & (xt < 50257)
-    v18 = v1 & v16 & v17
-    lib.report(faults_ptr, inside & ~v18)
+    v10 = (0 <= xt) & (xt < 50257)
+    v11 = v1 & v9 & v10
+    lib.report(faults_ptr, inside & ~v11)
     live = inside & active
-    if tl.max(live.to(tl.int32)) > 0:
-        xt_2 = tl.where(v17, xt, tl.full([], 0, tl.int64))
-        out = tl.load(out_ptr + row * 50257 + xt_2, mask=inside, other=0).to(tl.float64)
-        x0_2 = tl.where(v16, x0, tl.full([], 0, tl.int64))
-        v19 = xt_2 == x0_2
-        p_x = m_t + tl.where(v19, alpha_t, lib.wide(0.0))  # p(x | x0)
-        v20 = 1.0 / p_x
-        v21 = tl.where(v19, lib.wide(0.0), v3)
-        out_2 = tl.load(out_ptr + row * 50257 + x0_2, mask=inside, other=0).to(tl.float64)
-        v22 = v12 * v20
-        v23 = -v22
-        v24 = v13 * v20
-        v25 = tl.where(v19, lib.wide(0.0), v22)
-        v26 = alpha_t * tl.where(v9, v25, lib.wide(0.0))
-        v27 = v8 * tl.where(v9, lib.wide(0.0), v25)
+    if lib.some(live):
+        xt_2 = tl.where(v10, xt, tl.full([], 0, tl.int64))
+        x0_2 = tl.where(v9, x0, tl.full([], 0, tl.int64))
+        v12 = xt_2 == x0_2
+        v13 = tl.where(v12, lib.wide(0.0), m_t)
+        v14 = v2 - v13
+        out = tl.load(out_ptr + row * 50257 + x0_2, mask=inside, other=0).to(tl.float64)
+        out_2 = tl.load(out_ptr + row * 50257 + xt_2, mask=inside, other=0).to(tl.float64)
+        p_x = m_t + tl.where(v12, alpha_t, lib.wide(0.0))  # p(x | x0)
+        v15 = alpha_t * p_x
+        v16 = alpha_t + v13
+        v17 = 0.0 < v13
+        v18 = tl.where(v17, v13, lib.wide(1.0))
+        v19 = v7 * (1.0 / p_x)
+        v20 = tl.where(v12, lib.wide(0.0), v19) * v16
+        v21 = 1.0 / v16
+        v22 = v19 * v14
         row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
@@ -195,91 +175,159 @@ def loss(
             out_3 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
             row_peak = tl.maximum(row_peak, tl.where(wanted, out_3, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
-        v28 = tl.exp(out - peak)
-        v29 = out_2 - peak
+        v23 = out - peak
+        v24 = tl.exp(v23)
+        v25 = tl.where(v12, lib.wide(0.0), v24)
+        v26 = tl.exp(out_2 - peak)
+        v27 = v26 + v25
+        v28 = alpha_t * v25
         row_sum = tl.full([ROWS, 2048], 0.0, tl.float32)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
             in_columns = column < 50257
             wanted = live & in_columns
+            v29 = column == tl.cast(x0_2, tl.int32)
             v30 = column == tl.cast(xt_2, tl.int32)
             out_4 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
             v31 = tl.exp(out_4 - tl.cast(peak, tl.float32))
-            v32 = tl.where(v30, 0.0, v31)
+            v32 = tl.where(v29, 0.0, tl.where(v30, 0.0, v31))
             row_sum = row_sum + tl.where(wanted, v32, 0.0)
         v33 = tl.cast(tl.sum(row_sum, 1, keep_dims=True), tl.float64)
-        normaliser = v28 + v33
-        v34 = v28 / normaliser
-        v35 = v33 / normaliser
-        v36 = v3 * v35
-        level = v2 * v34 + v36
-        v37 = v4 * (level - v20) + alpha_t * (v36 - v21)
-        v38 = v29 - tl.log(normaliser)
-        v39 = tl.exp(v38)
-        v40 = v5 * level + alpha_t * v39
-        v41 = v6 / v40
-        v42 = tl.where(v19, lib.wide(0.0), tl.where(v9, alpha_t * tl.log(v41) + v7, v8 * v38))
-        v43 = level * p_x
-        v44 = v4 * tl.log(v43)
-        v45 = m_t * level
-        v46 = v45 * normaliser
-        v47 = alpha_t / v46
-        v48 = v10 * v47
+        normaliser = v27 + v33
+        v34 = (v25 + v33) / normaliser
+        v35 = v3 * v34
+        v36 = v26 / normaliser
+        v37 = v4 * v36
+        excess = alpha_t * tl.where(v12, v35, -v37)  # level - 1
+        v38 = -0.5 < excess
+        v39 = excess < -0.5
+        v40 = tl.where(v39, lib.wide(-0.5), excess)
+        level = p_x * (v37 + v35)
+        v41 = tl.where(v38, lib.log1p(v40), tl.log(level))
+        v42 = lib.expm1mx(v41)
+        v43 = m_t * level
+        v44 = v43 * normaliser
+        v45 = v15 / v44
+        gain = v45
+        v46 = excess * gain
+        v47 = v14 * v42 + v46 * v33
+        v48 = v5 * gain
         v49 = lib.wide(1e+37) < v48
         v50 = tl.where(v49, lib.wide(1e+37), v48)
-        v51 = m_t * v50
-        v52 = -v47 / v46
-        v53 = v24 * (1.0 / v43) * p_x
-        v54 = v26 * (1.0 / v41) * (-v41 / v40)
-        v55 = v5 * v54
-        v56 = 1.0 / normaliser
-        v57 = v27 + alpha_t * v54 * v39
-        v58 = -v57 * v56
-        v59 = -v35 / normaliser
-        v60 = -v34 / normaliser
+        v51 = alpha_t * (v26 + v33) / normaliser
+        v52 = (v13 * excess - v51) / v16
+        v53 = -0.5 < v52
+        v54 = v52 < -0.5
+        v55 = tl.where(v54, lib.wide(-0.5), v52)
+        v56 = v28 / normaliser
+        v57 = (v18 * level + v56) / v16
+        v58 = tl.where(v53, lib.log1p(v55), tl.where(v17, tl.log(v57), v23 - tl.log(normaliser)))
+        v59 = lib.expm1mx(v58)
+        v60 = tl.where(v12, lib.wide(0.0), v16 * v59)
+        v61 = v20 * (v59 + v58)
+        v62 = tl.where(v54, lib.wide(0.0), tl.where(v53, v61, lib.wide(0.0)) * (1.0 / (1.0 + v55)))
+        v63 = v62 * v21
+        v64 = -v63
+        v65 = 1.0 / normaliser
+        v66 = alpha_t * (v64 * v65)
+        v67 = v66 + v19 * v46
+        v68 = tl.where(v53, lib.wide(0.0), v61)
+        v69 = tl.where(v17, lib.wide(0.0), v68)
+        v70 = tl.where(v17, v68, lib.wide(0.0)) * (1.0 / v57) * v21
+        v71 = -v69 * v65 + v70 * (-v56 / normaliser) + v64 * (-v51 / normaliser)
+        v72 = v19 * v33
+        v73 = v72 * excess
+        v74 = -v45 / v44
+        v75 = v70 * v18
+        v76 = v22 * (v42 + v41)
+        v77 = tl.where(v38, lib.wide(0.0), v76) * (1.0 / level)
+        v78 = tl.where(v39, lib.wide(0.0), tl.where(v38, v76, lib.wide(0.0)) * (1.0 / (1.0 + v40)))
+        v79 = alpha_t * (v63 * v13 + v72 * gain + v78)
+        v80 = tl.where(v12, lib.wide(0.0), v79)
+        v81 = -v36 / normaliser
+        v82 = tl.where(v12, v79, lib.wide(0.0))
+        v83 = -v34 / normaliser
+        v84 = alpha_t * (v70 * v65)
         row_sum_2 = tl.full([ROWS, 2048], 0.0, tl.float32)
         row_sum_3 = tl.full([ROWS, 2048], 0.0, tl.float32)
+        row_sum_4 = tl.full([ROWS, 2048], 0.0, tl.float32)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
             in_columns = column < 50257
             wanted = live & in_columns
-            v61 = column == tl.cast(xt_2, tl.int32)
+            v85 = column == tl.cast(x0_2, tl.int32)
+            v86 = column == tl.cast(xt_2, tl.int32)
             out_5 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v62 = tl.exp(out_5 - tl.cast(peak, tl.float32))
-            v63 = tl.where(v61, 0.0, v62)
-            v64 = tl.cast(v50, tl.float32) * v63
-            v65 = tl.cast(m_t, tl.float32) * lib.log1p(v64)
-            v66 = 1.0 / (1.0 + v64)
-            v67 = tl.cast(m_t, tl.float32) * v66 * v63
-            row_sum_2 = row_sum_2 + tl.where(wanted, v65, 0.0)
-            row_sum_3 = row_sum_3 + tl.where(wanted, v67, 0.0)
-        v68 = tl.cast(tl.sum(row_sum_2, 1, keep_dims=True), tl.float64)
-        v69 = tl.cast(tl.sum(row_sum_3, 1, keep_dims=True), tl.float64)
-        integrand = rate * (v37 + (v42 - (v44 + v68)) / p_x)  # the incoming form
-        v70 = v11 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
-        v71 = v10 * tl.where(v49, lib.wide(0.0), v23 * v69) * v52
-        v72 = m_t * (v71 * normaliser) + v53 + v55 + v14
-        v73 = v3 * (v15 + v72)
-        v74 = v2 * v72
-        v75 = v71 * v45 + v58 + v73 * v59 + v74 * v60
-        v76 = v73 * v56 + v75
-        v77 = (v74 * v56 + v75) * v28
+            v87 = tl.exp(out_5 - tl.cast(peak, tl.float32))
+            v88 = tl.where(v85, 0.0, tl.where(v86, 0.0, v87))
+            v89 = tl.cast(v50, tl.float32) * v88
+            v90 = v89 < 0.0078125
+            v91 = 0.0078125 < v89
+            v92 = tl.where(v91, 0.0078125, v89)
+            v93 = v92 * v92
+            v94 = 0.25 - 0.2 * v92
+            v95 = 0.3333333333333333 - v92 * v94
+            v96 = 0.5 - v92 * v95
+            v97 = tl.cast(gain, tl.float32) * v88 - tl.cast(m_t, tl.float32) * lib.log1p(v89)
+            v98 = tl.where(v90, tl.cast(m_t, tl.float32) * (v93 * v96), v97)
+            v99 = tl.where(v90, 0.0, 1.0)
+            v100 = v99 * v88
+            v101 = tl.cast(m_t, tl.float32) * tl.where(v90, 1.0, 0.0)
+            v102 = -(v101 * v93)
+            v103 = -(v102 * v92)
+            v104 = v101 * v96 * v92
+            v105 = v102 * v95 + v103 * v94 + -0.2 * (v103 * v92) + v104 + v104
+            v106 = tl.cast(v8, tl.float32) * v99 * (1.0 / (1.0 + v89)) + tl.where(v91, 0.0, v105)
+            v107 = v106 * v88
+            row_sum_2 = row_sum_2 + tl.where(wanted, v98, 0.0)
+            row_sum_3 = row_sum_3 + tl.where(wanted, v100, 0.0)
+            row_sum_4 = row_sum_4 + tl.where(wanted, v107, 0.0)
+        v108 = tl.cast(tl.sum(row_sum_2, 1, keep_dims=True), tl.float64)
+        v109 = tl.cast(tl.sum(row_sum_3, 1, keep_dims=True), tl.float64)
+        v110 = tl.cast(tl.sum(row_sum_4, 1, keep_dims=True), tl.float64)
+        integrand = rate * ((v47 + v108 + v60) / p_x)  # the incoming form
+        v111 = v6 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
+        v112 = v19 * v109 + v5 * tl.where(v49, lib.wide(0.0), v19 * v110)
+        v113 = (v112 + v73) * v74
+        v114 = (v75 + m_t * (v113 * normaliser) + v77) * p_x
+        v115 = v4 * (v114 - v80)
+        v116 = v3 * (v114 + v82)
+        v117 = v71 + v113 * v43 + v115 * v81 + v116 * v83
+        v118 = v116 * v65
+        v119 = v67 + v117 + v118
+        v120 = (v66 + v115 * v65 + v117) * v26
+        v121 = v69 + tl.where(v12, lib.wide(0.0), v84 + v117 + v118) * v24
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
             in_columns = column < 50257
             wanted = live & in_columns
-            v78 = column == tl.cast(xt_2, tl.int32)
+            v122 = column == tl.cast(xt_2, tl.int32)
+            v123 = column == tl.cast(x0_2, tl.int32)
             out_6 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v79 = tl.exp(out_6 - tl.cast(peak, tl.float32))
-            v80 = tl.where(v78, 0.0, v79)
-            v81 = tl.cast(v50, tl.float32) * v80
-            v82 = 1.0 / (1.0 + v81)
-            v83 = tl.cast(v23, tl.float32) * (tl.where(v78, 0.0, tl.cast(v51, tl.float32) * v82) * v79)
-            v84 = tl.cast(v76, tl.float32) * (tl.where(v78, 0.0, 1.0) * v79)
-            v85 = tl.where(column == tl.cast(x0_2, tl.int32), tl.cast(v57, tl.float32), 0.0)
-            v86 = v83 + v84 + v85 + tl.where(v78, tl.cast(v77, tl.float32), 0.0)
-            lib.store(gradient_ptr + row * 50257 + column, tl.where(live, v86, 0.0), inside & in_columns)
-        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(live, v70, lib.wide(0.0)), 0.0)), True)
+            v124 = tl.exp(out_6 - tl.cast(peak, tl.float32))
+            v125 = tl.where(v123, 0.0, tl.where(v122, 0.0, v124))
+            v126 = tl.cast(v50, tl.float32) * v125
+            v127 = v126 < 0.0078125
+            v128 = tl.where(v127, 0.0, 1.0)
+            v129 = 0.0078125 < v126
+            v130 = tl.cast(m_t, tl.float32) * tl.where(v127, 1.0, 0.0)
+            v131 = tl.where(v129, 0.0078125, v126)
+            v132 = v131 * v131
+            v133 = -(v130 * v132)
+            v134 = 0.25 - 0.2 * v131
+            v135 = 0.3333333333333333 - v131 * v134
+            v136 = -(v133 * v131)
+            v137 = 0.5 - v131 * v135
+            v138 = v130 * v137 * v131
+            v139 = v133 * v135 + v136 * v134 + -0.2 * (v136 * v131) + v138 + v138
+            v140 = tl.cast(v8, tl.float32) * v128 * (1.0 / (1.0 + v126)) + tl.where(v129, 0.0, v139)
+            v141 = tl.cast(gain, tl.float32) * v128 + tl.cast(v50, tl.float32) * v140
+            v142 = tl.cast(v19, tl.float32) * (tl.where(v122, 0.0, tl.where(v123, 0.0, v141)) * v124)
+            v143 = tl.cast(v119, tl.float32) * (tl.where(v122, 0.0, tl.where(v123, 0.0, 1.0)) * v124)
+            v144 = v142 + v143 + tl.where(v122, tl.cast(v120, tl.float32), 0.0)
+            v145 = v144 + tl.where(v123, tl.cast(v121, tl.float32), 0.0)
+            lib.store(gradient_ptr + row * 50257 + column, tl.where(live, v145, 0.0), inside & in_columns)
+        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(live, v111, lib.wide(0.0)), 0.0)), True)
     else:
         lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, lib.wide(0.0), 0.0)), True)
         for block in range(25):
@@ -370,7 +418,7 @@ def step(
     active = (m_t * v10 < gained) & ~(fresh == xt_2)
     lib.report(faults_ptr, inside & ~v9)
     live = inside & active
-    if tl.max(live.to(tl.int32)) > 0:
+    if lib.some(live):
         v14 = lib.uniform(seed, 2, row).to(tl.float64)
         v15 = gained <= v2 * v10
         v16 = fresh < 0

@@ -13,8 +13,8 @@ from dmmc.calculus.budget import within_budget
 from dmmc.errors import Error
 from dmmc.language.exact import rational
 from dmmc.language.numeric import evaluate
+from dmmc.language.probing import probe_times
 from dmmc.language.symbols import Schedule, t, with_values, written_out
-from dmmc.language.validation import probe_times
 
 KINKS = (sp.Piecewise, sp.Abs, sp.Min, sp.Max, sp.sign, sp.Heaviside, sp.floor, sp.ceiling, sp.Mod)
 _EARLIER_TIMES = tuple(sp.Dummy(name, positive=True) for name in "suvw")

@@ -72,11 +72,10 @@ class NumbaPrinter(Printer):
         text = self.pointers[buffer]
         if buffer.level > Level.CONSTANT:
             by_sample = buffer.level == Level.SAMPLE and not self.variant.per_row
-            text += f"[{offset('sample' if by_sample else 'row', buffer.width, index)}]"
-        elif buffer.data is not None:
-            text += f"[{index}]"
-        else:
+            index = offset("sample" if by_sample else "row", buffer.width, index)
+        elif buffer.data is None:
             return text
+        text = f"{text}[{index}]" if node.args[0].op in ("literal", "column") else f"lib.gather({text}, {index})"
         storage = self.variant.storage(buffer)
         if storage in _HALVES:
             text, storage = f"lib.from_{storage}({text})", "float32"
@@ -205,7 +204,7 @@ class NumbaPrinter(Printer):
                 self.line(f"{buffer.name}_so_far = lib.accumulate({buffer.name}_so_far, {term})")
                 continue
             text = f"lib.to_{storage}({self.value(node, 'float32')})" if storage in _HALVES else self.value(node)
-            self.line(f"{self.pointers[buffer]}[{offset('row', buffer.width, column or str(entry))}] = {text}")
+            self.line(f"lib.put({self.pointers[buffer]}, {offset('row', buffer.width, column or str(entry))}, {text})")
 
     def _print_columns(self, roots: list[Node], false: list[Node]) -> list[Node]:
         """Computes `roots` for one column, where the tests in `false` are known to fail."""

@@ -72,6 +72,14 @@ OPS: dict[str, Op] = {
     "sqrt": _function(math.sqrt, lambda y, x: 0.5 / y, "torch.sqrt", "tl.sqrt", "math.sqrt"),
     "sin": _function(math.sin, lambda y, x: x.apply("cos"), "torch.sin", "tl.sin", "lib.sin"),
     "cos": _function(math.cos, lambda y, x: -x.apply("sin"), "torch.cos", "tl.cos", "lib.cos"),
+    # sin(πx) for |x| ≤ ½, which needs no reduction of its range.
+    "sinpi": _function(
+        lambda x: math.sin(math.pi * x),
+        lambda y, x: math.pi * (math.pi * x).apply("cos"),
+        "lib.sinpi",
+        "lib.sinpi",
+        "lib.sinpi",
+    ),
     "abs": Op(abs, lambda y, x: ((x < 0).apply("where", -1.0, 1.0),), None, "abs({0})", "tl.abs({0})", "abs({0})"),
     "floor": Op(math.floor, None, Kind.FLOAT, "torch.floor({0})", "tl.floor({0})", "lib.floor({0})"),
     "truncate": Op(int, None, Kind.INT, "({0}).long()", "({0}).to(tl.int64)", "i64({0})"),

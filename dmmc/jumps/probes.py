@@ -11,9 +11,9 @@ import sympy as sp
 
 from dmmc.calculus.integrals import with_stand_ins
 from dmmc.language.numeric import evaluate
+from dmmc.language.probing import probe_points
 from dmmc.language.spaces import Continuous
 from dmmc.language.symbols import Coordinate, t
-from dmmc.language.validation import probe_points
 
 CUTOFF = Coordinate("ε", positive=True)
 DRAWS = 32

@@ -9,9 +9,10 @@ import sympy as sp
 
 from dmmc.errors import Error
 from dmmc.language.exact import expressions
+from dmmc.language.probing import Terms
 from dmmc.language.spaces import Finite, Real, Space, Torus
 from dmmc.language.symbols import positive_number
-from dmmc.language.validation import Terms, validate
+from dmmc.language.validation import validate
 
 
 class Generator:

@@ -8,8 +8,8 @@ import sympy as sp
 from dmmc.calculus.integrals import KINKS, shortest, with_stand_ins
 from dmmc.language.generator import Generator
 from dmmc.language.numeric import evaluate
+from dmmc.language.probing import probe_points
 from dmmc.language.spaces import Continuous
-from dmmc.language.validation import probe_points
 from dmmc.laws.base import Formula, NoMatch, Reference, Statement, Transition
 from dmmc.laws.change_of_variable import Z, natural_coordinate
 from dmmc.laws.flow import LinearFlow

@@ -10,8 +10,8 @@ import sympy as sp
 
 from dmmc.calculus.integrals import with_stand_ins
 from dmmc.language.numeric import evaluate
+from dmmc.language.probing import probe_times
 from dmmc.language.symbols import Table, t
-from dmmc.language.validation import probe_times
 from dmmc.laws.base import NoMatch
 
 MAX_TERMS = 16

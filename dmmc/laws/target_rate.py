@@ -14,9 +14,9 @@ from dmmc.calculus.integrals import shortest, with_stand_ins
 from dmmc.language.exact import rational
 from dmmc.language.generator import Generator
 from dmmc.language.numeric import evaluate
+from dmmc.language.probing import probe_times
 from dmmc.language.spaces import Finite
 from dmmc.language.symbols import t, with_values
-from dmmc.language.validation import probe_times
 from dmmc.laws.base import Formula, NoMatch, Reference, Statement, Transition
 from dmmc.laws.flow import LinearFlow
 from dmmc.laws.separation import separate

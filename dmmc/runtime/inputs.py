@@ -112,7 +112,7 @@ def per_sample(value: Any, batch: int, name: str) -> Time:
 def network_time(t: Time, x: Tensor) -> Tensor:
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     if isinstance(t, Tensor):
-        return t.to(dtype).to(x.device).expand(x.shape[0]).clone()
+        return t.expand(x.shape[0]).to(x.device, dtype, copy=True)
     return torch.full(x.shape[:1], t, dtype=dtype, device=x.device)
 
 
@@ -152,3 +152,11 @@ def state_type(dtype: torch.dtype, site: Site) -> torch.dtype:
     """What a kernel should write, for `narrowed` to make `dtype` of. bfloat16 has the range of float32."""
     direct = dtype not in HALVES or (dtype == torch.bfloat16 and not site.period)
     return dtype if direct else torch.float32
+
+
+def repeated(x: Tensor, copies: int) -> Tensor:
+    """[..., width] as [..., copies, width]. On a CPU, copying an expanded view of so short an axis is far slower."""
+    flat, width = x.reshape(-1, x.shape[-1]), x.shape[-1]
+    if x.device.type != "cpu" or x.requires_grad or x.dtype == torch.bfloat16:
+        return x[..., None, :].expand(*x.shape[:-1], copies, width).contiguous()
+    return torch.from_numpy(flat.numpy().repeat(copies, axis=0)).view(*x.shape[:-1], copies, width)

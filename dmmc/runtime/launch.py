@@ -98,7 +98,7 @@ class Launcher:
             entry = self._compiled[identity] = self._compile(kernel, backend, device, inputs, layouts, sites)
         compiled, repeated = entry
         spread = (
-            inputs | {name: inputs[name].repeat_interleave(sites) for name in repeated}
+            inputs | {name: torch.stack([inputs[name]] * sites, dim=1) for name in repeated}
             if repeated and sites > 1
             else inputs
         )

@@ -16,7 +16,7 @@ from dmmc.runtime import inputs
 from dmmc.runtime.inputs import Time
 
 # Without gradients, an enlarged batch goes through the network in parts of about this many numbers.
-_NUMBERS_PER_CALL = {"cpu": 2**13}
+_NUMBERS_PER_CALL = {"cpu": 2**16}
 _NUMBERS_PER_CALL_ELSEWHERE = 2**21
 
 
@@ -67,6 +67,7 @@ class Network:
         `places` is None where a sample has one site.
         """
         batch, count = targets.shape[:2]
+        t = inputs.network_time(t, x) if isinstance(t, Tensor) else t
 
         def rate(rows: slice, slots: slice) -> Tensor:
             chosen = inputs.narrowed(targets[rows, slots], x.dtype, self.site)
@@ -75,7 +76,7 @@ class Network:
                 whole = x[rows].reshape(size, 1, -1, self.site.d or 1).expand(-1, copies, -1, -1)
                 index = places[rows, slots, None, None].expand(-1, -1, 1, whole.shape[-1])
                 chosen = whole.scatter(2, index, chosen.reshape(index.shape))
-            times = t[rows].repeat_interleave(copies) if isinstance(t, Tensor) and t.ndim else t
+            times = inputs.repeated(t[rows, None], copies).flatten() if isinstance(t, Tensor) else t
             return self.potential(chosen.reshape(size * copies, *x.shape[1:]), times).view(size, copies)
 
         if not batch * count:

@@ -69,7 +69,7 @@ class Estimate:
             for probe in probes:
                 bend = self.network.slope(lambda x, v=probe: score_at(x) * v, x, keep_graph, score * probe)  # type: ignore[misc]
                 outs.append(torch.cat([score, bend.view(by_site).to(score.dtype)], dim=-1))
-        given["scale"] = given["scale"] / len(probes)
+        given["scale"] = self.given["scale"] / len(probes)
         values = [
             self._fused("motion_loss", self.shape, out, given | {"probe": v})
             for out, v in zip(outs, probes, strict=True)
@@ -93,21 +93,26 @@ class Estimate:
             return xt.new_zeros(() if self.summed else self.shape, dtype=inputs.working_type(xt))
         rows, width = (batch, self.program.proposals // 2), site.d or 1
         mask = None if self.given["mask"] is None else self.given["mask"].view(batch, sites)
-        counts = sites if mask is None else mask.sum(1)
         places = None if sites == 1 else self._places(rows, sites, mask)
 
         def chosen(x: Tensor) -> Tensor:
             x = x.reshape(batch, sites, width)
-            return x.expand(*rows, width) if places is None else x.gather(1, places[..., None].expand(*rows, width))
+            return (
+                inputs.repeated(x[:, 0], rows[1])
+                if places is None
+                else x.gather(1, places[..., None].expand(*rows, width))
+            )
 
         given = {"xt": chosen(xt), "x0": chosen(self.given["x0"]) if site.states else None, "t": self.t}
-        given |= {"seed": self._seed(), "mask": None if mask is None else (counts > 0)[:, None].expand(rows)}
+        given |= {"seed": self._seed(), "mask": None if mask is None else mask.any(1, keepdim=True).expand(rows)}
         if needs_bulk(self.program):
             modelled = xt.detach().reshape(batch, sites, width)[... if mask is None else mask].reshape(-1, width)
             given |= bulk_inputs(*bulk_of(modelled[:0] if isinstance(self.generator, list | tuple) else modelled))
         real = inputs.working_type(xt)
-        layouts = {"targets": ((*rows, 2, width), xt.dtype if site.states else real)}
-        layouts |= dict.fromkeys(("outgoing", "incoming"), ((*rows, 2), real))
+        layouts: dict[str, Any] = {"targets": ((*rows, 2, width), xt.dtype if site.states else real)}
+        layouts |= {
+            name: ((*rows, 2), real) for name in ("outgoing", "incoming") if self.program.reads("jump_loss", name)
+        }
         drawn = self.launcher("propose", rows, xt.device, given, layouts)
         targets = drawn.pop("targets")
         if self.program.objective == "incoming":
@@ -120,7 +125,7 @@ class Estimate:
         if mask is None:
             scale = scale * sites
         else:
-            weight = counts.double() * (1.0 if weight is None else weight)
+            weight = mask.sum(1).double() * (1.0 if weight is None else weight)
         values = self._fused("jump_loss", rows, gains, drawn | {"weight": weight, "scale": scale})
         if self.summed:
             return values

@@ -59,7 +59,7 @@ class Stepper:
         count, width = program.proposals, program.site.d or 1
         rows = (*self.sites, count // 2)
         given = {
-            "xt": x.view(*self.sites, 1, width).expand(*rows, width),
+            "xt": inputs.repeated(x.view(*self.sites, width), count // 2),
             "mask": None if self.mask is None else self.mask[..., None].expand(rows),
             "t": t,
             "s": s,

@@ -18,8 +18,9 @@ from dmmc.laws.change_of_variable import Z
 from dmmc.laws.gaussian import GaussianLaw
 from dmmc.lower.expressions import lower, parameter_nodes
 from dmmc.lower.flow import Instant, LoweredFlow
-from dmmc.schemes.common import MASK, Clock, loss_outputs, on_modelled_sites, row_output
+from dmmc.schemes.common import MASK, Clock, loss_outputs, row_output
 from dmmc.schemes.predictions import PREDICTIONS, Linear
+from dmmc.schemes.sites import Sites
 
 # Past this loss of signal in one step, rounding in a predicted noise would swamp the data that it implies.
 _LEAST_SIGNAL_KEPT = 1e-5
@@ -27,7 +28,7 @@ _LEAST_SIGNAL_KEPT = 1e-5
 
 class GaussianScheme:
     def __init__(self, law: GaussianLaw, site: Site, predict: str) -> None:
-        self.changes, self.site, self.predict, self.size = law.changes, site, predict, law.flow.size
+        self.changes, self.sites, self.predict, self.size = law.changes, Sites(site), predict, law.flow.size
         terms = [
             law.flow.slope,
             law.flow.forcing,
@@ -44,9 +45,9 @@ class GaussianScheme:
     def kernels(self) -> list[Kernel]:
         z0 = self._natural("x0")
         return [
-            self._noising("corrupt", z0, (self._inside("x0"),), self._load("x0")),
-            self._noising("start", self._load("origin"), (), self._load("x0")),
-            self._loss("loss_from_noise", self._load("noise"), ()),
+            self._noising("corrupt", z0, (self.sites.inside("x0"),), self.sites.load("x0")),
+            self._noising("start", self.sites.load("origin"), (), self.sites.load("x0")),
+            self._loss("loss_from_noise", self.sites.load("noise"), ()),
             self._loss("loss", self._implied_noise(self.now, self.factor), self._pair_checks(self.factor)),
             self._step(),
             self._log_transition(),
@@ -54,7 +55,7 @@ class GaussianScheme:
                 "natural",
                 "The Gaussian coordinate of data.",
                 (row_output("origin", z0),),
-                (self._inside("x0"),),
+                (self.sites.inside("x0"),),
                 MASK,
             ),
             self._conditioning(),
@@ -70,13 +71,9 @@ class GaussianScheme:
         )
         return instant, instant.covariance.cholesky().named(f"sigma_{name}")
 
-    def _load(self, name: str) -> Vector:
-        buffer = Buffer(name, Kind.FLOAT, Level.ROW, self.size)
-        return tuple(buffer[i] for i in range(self.size))
-
     def _of_state(self, name: str, function: Callable[[sp.Expr, sp.Symbol], sp.Expr]) -> Vector:
         """`function(g, x)` for each coordinate, at the input called `name`."""
-        pairs = zip(self.changes, self._load(name), strict=True)
+        pairs = zip(self.changes, self.sites.load(name), strict=True)
         return tuple(lower(function(c.forward, c.x), c.x, value, self.parameters) for c, value in pairs)
 
     def _natural(self, name: str) -> Vector:
@@ -85,22 +82,12 @@ class GaussianScheme:
     def _declared(self, z: Vector) -> Vector:
         return tuple(lower(c.inverse, Z, value, self.parameters) for c, value in zip(self.changes, z, strict=True))
 
-    def _contains(self, x: Vector) -> Node:
-        return fn.every(
-            fn.finite(v) if math.isinf(self.site.lower) else (v > self.site.lower) & (v < math.inf) for v in x
-        )
-
-    def _inside(self, name: str) -> Check:
-        rule = "finite" if math.isinf(self.site.lower) else f"finite and above {self.site.lower:g}"
-        message = f"{name} is {{value}} {{place}}, outside {self.site.space}: every value must be {rule}."
-        return on_modelled_sites(self._contains(self._load(name)), name, message)
-
     def _has_density(self, factor: Matrix) -> Check:
         holds = fn.every(pivot > 0 for pivot in factor.pivots())
         return Check(holds, "t", "At t = {value} the noise has not reached every direction. Use a later time.")
 
     def _pair_checks(self, factor: Matrix) -> tuple[Check, ...]:
-        return self._has_density(factor), self._inside("x0"), self._inside("xt")
+        return self._has_density(factor), self.sites.inside("x0"), self.sites.inside("xt")
 
     def _implied_noise(self, instant: Instant, factor: Matrix) -> Vector:
         deviation = minus(minus(self._natural("xt"), instant.signal(self._natural("x0"))), instant.shift)
@@ -110,17 +97,12 @@ class GaussianScheme:
         instant, factor = self._moments(self.clock.exact, "t")
         noise = tuple(normal(i) for i in range(self.size))
         xt = self._declared(plus(instant.shift, instant.signal(z0), factor(noise)))
-        representable = on_modelled_sites(
-            self._contains(xt),
-            "t",
-            "At t = {value} the state is past the range of its dtype. Use float64, or less noise.",
-        )
         outputs = row_output("xt", xt, clean), row_output("noise", noise)
         return Kernel(
             name,
             "Draws x_t from its transition law.",
             outputs,
-            (*self.clock.from_zero, *checks, representable),
+            (*self.clock.from_zero, *checks, self.sites.noised_fits(xt)),
             MASK,
         )
 
@@ -135,7 +117,7 @@ class GaussianScheme:
     def _loss(self, name: str, noise: Vector, checks: tuple[Check, ...]) -> Kernel:
         """½ eᵀDe, where the error in the score is e = −L⁻ᵀ(ε̂ − ε), and ε̂ is linear in the output."""
         target = _apply(self.prediction.target, self._natural("x0"), noise)
-        error = minus(self._in_natural_terms(self._load("out")), target)
+        error = minus(self._in_natural_terms(self.sites.load("out")), target)
         metric = self.now.noise.cholesky().T @ self.factor.inverse().T @ self.prediction.noise.second
         scaled = metric.named("metric", "sqrt(D) times the score per unit of output")(error)
         integrand = named("integrand", half_square(scaled), "e.D.e / 2, with e the error in the score")
@@ -171,22 +153,19 @@ class GaussianScheme:
         from_state = (signal.first + link @ self.prediction.noise.first).named("from_state")
         from_out = (signal.second + link @ self.prediction.noise.second).named("from_out")
         spread = (then.covariance - link @ link.T).cholesky().named("spread", "the deviation of the bridge")
-        y, out = minus(self._natural("xt"), self.now.shift), self._in_natural_terms(self._load("out"))
+        y, out = minus(self._natural("xt"), self.now.shift), self._in_natural_terms(self.sites.load("out"))
         xs = self._declared(
             plus(then.shift, from_state(y), from_out(out), spread(tuple(map(normal, range(self.size)))))
         )
         checks = (
             *self.clock.backward,
             self._has_density(self.factor),
-            self._inside("xt"),
-            on_modelled_sites(
-                self._contains(xs),
-                "out",
-                "The network's output {value} {place} gives a state that is not finite, or is past the range of "
-                "its dtype. Check the network, and that `predict` names what it returns.",
-            ),
+            self.sites.inside("xt"),
+            self.sites.stepped_fits(xs),
         )
-        return Kernel("step", "One backward step from t to s.", (row_output("xs", xs, self._load("xt")),), checks, MASK)
+        return Kernel(
+            "step", "One backward step from t to s.", (row_output("xs", xs, self.sites.load("xt")),), checks, MASK
+        )
 
     def _log_transition(self) -> Kernel:
         instant, factor = self._moments(self.clock.exact, "t")
@@ -207,7 +186,7 @@ class GaussianScheme:
 
         The output is `base` + `gain` · correction, where an ideal correction has unit variance.
         """
-        mean, scale = self._load("mean"), Matrix.diagonal(self._load("deviation"))
+        mean, scale = self.sites.load("mean"), Matrix.diagonal(self.sites.load("deviation"))
         whiten = self.factor.inverse()
         sight = whiten @ self.now.signal @ scale
         seen = whiten(minus(minus(self._natural("xt"), self.now.shift), self.now.signal(mean)))
@@ -229,7 +208,7 @@ class GaussianScheme:
             row_output("base", base),
             row_output("gain", gain.entries()),
         )
-        checks = (*self.clock.after_zero, self._inside("xt"))
+        checks = (*self.clock.after_zero, self.sites.inside("xt"))
         return Kernel(
             "conditioning",
             "Whitened inputs and output scales for a network.",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -120,10 +119,9 @@ class _Noising:
         log_scale = named(
             "log_scale", fn.log(LoweredFlow(part.flow).at(self.dynamics.clock.exact).shift[0]) / (2 * half)
         )
-        u = dice.uniform()
-        angle, wait = math.pi * (1 - u), -fn.log1p(-dice.uniform())
-        sine = fn.sin(math.pi * fn.minimum(u, 1 - u))
-        ratio = fn.sin((1 - half) * angle) / (wait * sine)
-        log_size = 0.5 * fn.log(fn.sin(half * angle) / sine) + (1 - half) / (2 * half) * fn.log(ratio)
-        size = named("size", fn.exp(log_scale + 0.5 * math.log(2) + log_size))
+        u, wait = dice.uniform(), -fn.log1p(-dice.uniform())
+        # The angle is π(1 − u). Each sine takes the nearer end of (0, π), so that a small one keeps its digits.
+        whole, first, second = (fn.sinpi(fn.minimum(a * (1 - u), (1 - a) + a * u)) for a in (lift(1.0), half, 1 - half))
+        power = fn.exp(log_scale + (1 - half) / (2 * half) * fn.log(second / (wait * whole)))
+        size = named("size", fn.sqrt(2 * first / whole) * power)
         return tuple(size * dice.normal() if axis in part.axes else lift(0.0) for axis in range(self.size))

@@ -76,7 +76,7 @@ class Proposals:
         given = dict(zip(self.jumps.zs, z, strict=True))
         views = [here.with_values(given), *(dynamics.at(y, time, cutoff).with_values(given) for y in targets)]
 
-        weights = (lift(0.0),) * 4
+        weights: Vector = (lift(0.0),) * 4
         for pins in self.groups:
             own = self._weights(pins, sources, *views)
             if logistic and self._overlap(pins) < _LEAST_OVERLAP:
@@ -94,8 +94,8 @@ class Proposals:
                 weights[index] = fn.where(usable, weights[index], 0.0)
         outputs = (
             row_output("targets", (*targets[0], *targets[1]), x + x),
-            row_output("outgoing", tuple(named("outgoing", weight) for weight in weights[:2])),
-            row_output("incoming", tuple(named("incoming", weight) for weight in weights[2:])),
+            row_output("outgoing", tuple(weights[:2])),
+            row_output("incoming", tuple(weights[2:])),
         )
         checks = (*(clock.after_zero if name == "propose" else clock.backward), sites.inside("xt"))
         return Kernel(name, "A pair of proposed jumps, and their weights.", outputs, checks, MASK, wide_rows=wide)

@@ -45,14 +45,16 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
         kernels += [motion_loss(dynamics), motion_step(dynamics)]
     if has_jumps:
         proposals, clock = Proposals(dynamics), dynamics.clock
+        propose = proposals.kernel(
+            "propose", clock.t, training_cutoff(dynamics), training=True, logistic=objective == "logistic"
+        )
+        _, outgoing, incoming = (output.values for output in propose.outputs)
         kernels += [
-            proposals.kernel(
-                "propose", clock.t, training_cutoff(dynamics), training=True, logistic=objective == "logistic"
-            ),
+            propose,
             proposals.kernel(
                 "candidates", 0.5 * (clock.t + clock.s), sampling_cutoff(dynamics), training=False, logistic=False
             ),
-            jump_loss(objective, endless=bool(law.jumps.singulars)),
+            jump_loss(objective, endless=bool(law.jumps.singulars), symmetric=outgoing == incoming),
             jump_pick(dynamics.sites, clock, choices.proposals),
         ]
     t_min, pace, timing = _times(dynamics, choices.t_min)

@@ -25,7 +25,7 @@ def _density_free(gain: Node, outgoing: Node, incoming: Node) -> Node:
 
 def _logistic(gain: Node, outgoing: Node, incoming: Node) -> Node:
     """softplus(log(ŝ k(y→x)/k(x→y))) k(x→y)."""
-    odds = incoming / outgoing
+    odds = lift(1.0) if incoming is outgoing else incoming / outgoing
     counted = (outgoing > 0) & (odds > 0) & (odds < math.inf)
     logit = fn.where(counted, gain + fn.log(odds), 0.0)
     return fn.where(counted, outgoing * (fn.maximum(logit, 0.0) + fn.log1p(fn.exp(-abs(logit)))), 0.0)
@@ -42,9 +42,10 @@ def _incoming(gain: Node, outgoing: Node, incoming: Node) -> Node:
 OBJECTIVES = {"density_free": _density_free, "logistic": _logistic, "incoming": _incoming}
 
 
-def jump_loss(objective: str, endless: bool = False) -> Kernel:
+def jump_loss(objective: str, endless: bool = False, symmetric: bool = False) -> Kernel:
     """The output is log ŝ at a pair of proposals. With `endless` small jumps, a flat potential is made to cost 0."""
     out, outgoing, incoming = map(_pair, ("out", "outgoing", "incoming"))
+    outgoing = incoming if symmetric else outgoing
     terms = [OBJECTIVES[objective](out[side], outgoing[side], incoming[side]) for side in range(2)]
     if endless and objective == "logistic":
         terms += [-_logistic(lift(0.0), outgoing[side], incoming[side]) for side in range(2)]
@@ -69,12 +70,13 @@ def jump_pick(sites: Sites, clock: Clock, count: int) -> Kernel:
         "certain", fn.exp(here - peak) * (count / 2 / (clock.t - clock.s)), "the weight that is a sure jump"
     )
     threshold = Dice().uniform() * fn.maximum(certain, whole)
-    xs, left = sites.load("xt"), whole
+    picked, left = lift(0.0), whole
     for k, weight in enumerate(weights):
-        xs = select(
-            (weight > 0) & (threshold <= left), tuple(targets[k * sites.size + i] for i in range(sites.size)), xs
-        )
-        left = left - weight
+        picked, left = fn.where((weight > 0) & (threshold <= left), float(k), picked), left - weight
+    start = named("start", fn.truncate(picked) * sites.size)
+    xs = select(
+        (whole > 0) & (threshold <= whole), tuple(targets[start + i] for i in range(sites.size)), sites.load("xt")
+    )
     usable = on_modelled_sites(
         (whole < math.inf) & (here < math.inf),
         "here",

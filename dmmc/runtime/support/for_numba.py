@@ -15,24 +15,26 @@ from dmmc.runtime.support.numba_intrinsics import (
     from_bits,
     from_float16,
     from_order_key,
+    gather,
     on_heap,
     on_stack,
     order_key,
     pointer,
     prefetch,
+    put,
     release,
     to_bits,
     to_float16,
     where,
 )
-from dmmc.runtime.support.numba_math import cos, exp, expm1, expm1mx, inline, log, log1p, sin
+from dmmc.runtime.support.numba_math import cos, exp, expm1, expm1mx, inline, log, log1p, sin, sinpi
 from dmmc.runtime.support.numba_random import fill_normal, fill_uniform
 
 __all__ = [
     "accumulate", "bool", "claim", "cos", "exp", "expm1", "expm1mx", "fill_normal", "fill_uniform", "floor",
-    "from_bfloat16", "from_bits", "from_float16", "from_order_key", "int8", "int16", "log", "log1p", "on_heap",
-    "on_stack", "order_key", "pointer", "polynomial", "prefetch", "release", "search", "sin", "to_bfloat16",
-    "to_float16", "uint8", "uint16", "where",
+    "from_bfloat16", "from_bits", "from_float16", "from_order_key", "gather", "int8", "int16", "log", "log1p",
+    "on_heap", "on_stack", "order_key", "pointer", "polynomial", "prefetch", "put", "release", "search", "sin",
+    "sinpi", "to_bfloat16", "to_float16", "uint8", "uint16", "where",
 ]  # fmt: skip
 
 
@@ -53,7 +55,7 @@ def to_bfloat16(value: Any) -> Any:
 def polynomial(coefficients: Any, start: int, x: float, terms: int) -> float:
     result = 0.0
     for k in range(terms):
-        result = result * x + coefficients[start + k]
+        result = result * x + gather(coefficients, start + k)
     return result
 
 

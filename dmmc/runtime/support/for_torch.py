@@ -64,6 +64,10 @@ def expm1mx(x: Tensor) -> Tensor:
     return torch.where(near_zero, series * small * small, torch.expm1(x) - x)
 
 
+def sinpi(x: Tensor) -> Tensor:
+    return torch.sin(math.pi * x)
+
+
 def polynomial(coefficients: Tensor, start: Tensor, x: Tensor, terms: int) -> Tensor:
     order = torch.arange(terms, device=x.device)
     return (coefficients[start[..., None] + order] * x[..., None] ** order.flip(0)).sum(-1)

@@ -55,6 +55,16 @@ def log1p(x):
 
 
 @triton.jit
+def sinpi(x):
+    angle = x * tl.full([], 3.141592653589793, x.dtype)
+    terms: tl.constexpr = 10 if x.dtype == tl.float64 else 5
+    series = tl.zeros_like(x) + 1
+    for k in tl.static_range(terms, 0, -1):
+        series = 1 - series * angle * angle * tl.full([], 1 / (2 * k * (2 * k + 1)), x.dtype)
+    return series * angle
+
+
+@triton.jit
 def polynomial(coefficients_ptr, start, x, terms: tl.constexpr):
     result = tl.zeros_like(x)
     for k in range(terms):

@@ -146,3 +146,29 @@ def prefetch(_: Any, memory: Any, index: Any) -> Any:
         return to(None)
 
     return _typed(types.none, (memory, types.intp), build)
+
+
+def _outputs_scope(builder: Any) -> Any:
+    add = builder.module.add_metadata
+    return add([add(["outputs", add(["dmmc"])])])
+
+
+@intrinsic
+def gather(_: Any, memory: Any, index: Any) -> Any:
+    """`memory[index]`, with the promise that `put` never writes there. LLVM cannot test that, and vectors need it."""
+
+    def build(builder: Any, to: Any, start: Any, position: Any) -> Any:
+        value = builder.load(builder.gep(start, [position]))
+        value.set_metadata("noalias", _outputs_scope(builder))
+        return value
+
+    return _typed(memory.dtype, (memory, types.intp), build)
+
+
+@intrinsic
+def put(_: Any, memory: Any, index: Any, value: Any) -> Any:
+    def build(builder: Any, to: Any, start: Any, position: Any, number: Any) -> Any:
+        builder.store(number, builder.gep(start, [position])).set_metadata("alias.scope", _outputs_scope(builder))
+        return to(None)
+
+    return _typed(types.none, (memory, types.intp, memory.dtype), build)

@@ -186,3 +186,9 @@ def sin(x: Any) -> Any:
 @inline
 def cos(x: Any) -> Any:
     return _turned_sine(x, 1)
+
+
+@per_precision
+def sinpi(x: Any) -> Any:
+    terms = series(x, lambda k: (-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1), 6, 11)
+    return lambda x: x * horner(x * x, terms)
