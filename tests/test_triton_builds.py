@@ -10,10 +10,11 @@ import pytest
 
 pytest.importorskip("triton")
 
+JUMPING = ("torus", "stable", "simulated")
 EVERY_DTYPE = ("vp", "masking")
 
 
-@pytest.mark.parametrize("case", ["vp", "gbm", "coupled", "masking", "uniform", "weighted", "small"])
+@pytest.mark.parametrize("case", ["vp", "gbm", "coupled", "masking", "uniform", "weighted", "small", *JUMPING])
 def test_kernels_build_without_spills(case, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [
@@ -27,5 +28,6 @@ def test_kernels_build_without_spills(case, tmp_path):
     report = json.loads(run.stdout.splitlines()[-1])
     for target in ("sm_80", "sm_90", "gfx942"):
         built = {build["kernel"] for build in report if build["target"] == target}
-        assert built >= {"times", "corrupt", "loss", "start", "step", "log_transition"}
+        own = {"propose", "jump_loss", "pick"} if case in JUMPING else {"loss", "start", "step", "log_transition"}
+        assert built >= {"times", "corrupt", *own}
     assert [build for build in report if build["work"] == "float32" and build["spills"]] == []

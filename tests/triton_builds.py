@@ -52,6 +52,11 @@ def weighted(n):
     return dmmc.Generator(E, jump=sp.KroneckerDelta(E.y, 0) / (1 - t) + sp.exp(sp.sin(3 * t)) * weights)
 
 
+def simulated():
+    E = dmmc.Real()
+    return dmmc.Generator(E, E.x - E.x**3, 1 + E.x**2, sp.exp(-((E.y - E.x / 2) ** 4)))
+
+
 CASES = {
     "vp": (processes.variance_preserving, "noise"),
     "gbm": (processes.geometric_brownian, "score"),
@@ -60,6 +65,9 @@ CASES = {
     "uniform": (processes.uniform, "log_ratio"),
     "weighted": (lambda: weighted(3000), "data"),
     "small": (lambda: weighted(6), "log_ratio"),
+    "torus": (processes.torus_jumps, "potential"),
+    "stable": (processes.alpha_stable, "potential"),
+    "simulated": (simulated, "potential"),
 }
 
 
@@ -73,8 +81,12 @@ def launched_variants(model):
 
     def loss(dtype, **options):
         out = torch.zeros(shape + ((site.states,) if site.states else ()), dtype=dtype, requires_grad=True)
-        model.loss(lambda x, t: out, x0 if site.states else x0.to(dtype), **options).sum().backward()
-        return out.detach()
+
+        def net(x, t):
+            return x.flatten(1).sin().sum(1) * out.sum() if model.predict == "potential" else out
+
+        model.loss(net, x0 if site.states else x0.to(dtype), **options).sum().backward()
+        return net, net if model.predict == "potential" else out.detach()
 
     shape = (2, 3, site.d) if site.d else (2, 3)
     x0, mask = (
@@ -82,16 +94,17 @@ def launched_variants(model):
         torch.ones(2, 3, dtype=torch.bool),
     )
     with mock.patch.object(on_torch.Launch, "__init__", record):
-        out = loss(torch.float32)
+        net, out = loss(torch.float32)
         loss(torch.float32, mask=mask, t=0.5, xt=x0, reduction="none")
-        model.log_transition(x0, x0, 0.5)
-        model.calibrate(x0).sample(lambda x, t: out, shape, steps=1)
+        if model.objective == "incoming":
+            model.log_transition(x0, x0, 0.5)
+        model.calibrate(x0).sample(net, shape, steps=1)
         model.step(out, x0, torch.tensor([0.5, 0.6]), 0.4, mask=mask)
         if not site.states:
-            dmmc.MLP(model, x0 + torch.rand(shape))(x0, torch.tensor([0.5, 0.6]))
+            dmmc.MLP(model, x0 * torch.rand(shape))(x0, torch.tensor([0.5, 0.6]))
         if len(sys.argv) > 2:
             for dtype in (torch.bfloat16, torch.float16, torch.float64):
-                model.step(loss(dtype), x0 if site.states else x0.to(dtype), 0.5, 0.4)
+                model.step(loss(dtype)[1], x0 if site.states else x0.to(dtype), 0.5, 0.4)
     return [variant for variant in variants if variant.kernel.name != "natural"]
 
 

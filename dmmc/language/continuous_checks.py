@@ -61,7 +61,7 @@ def _check_jump_density(terms: Terms, space: Continuous, points: Points) -> bool
     if jump.has(sp.KroneckerDelta):
         raise Error("jump uses KroneckerDelta on a continuous space. Use sympy.DiracDelta.")
     atoms = jump.atoms(sp.DiracDelta)
-    density = jump.xreplace(dict.fromkeys(atoms, sp.S.Zero))
+    density = _switched(jump.xreplace(dict.fromkeys(atoms, sp.S.Zero)))
     # Near the state as well as far from it, so that a kernel of small support is seen.
     nearby = points | {
         y: points[x] * (1 + 1e-3 * points[y] * np.resize([1, -1], PROBES))
@@ -77,6 +77,16 @@ def _check_jump_density(terms: Terms, space: Continuous, points: Points) -> bool
             _check_fixed_jump(term, space, points)
     _check_levy_measure(density, space, terms.end_time)
     return noisy
+
+
+def _switched(density: sp.Expr) -> sp.Expr:
+    """Where a step function is zero, so is its product with something undefined, such as a root of y − x < 0."""
+
+    def guarded(*factors: sp.Expr) -> sp.Expr:
+        on = [f.args[0] >= 0 for f in factors if isinstance(f, sp.Heaviside)]
+        return sp.Piecewise((sp.Mul(*factors), sp.And(*on)), (0, True))
+
+    return density.replace(sp.Mul, guarded) if density.has(sp.Heaviside) else density
 
 
 def _check_fixed_jump(term: sp.Expr, space: Continuous, points: Points) -> None:

@@ -107,7 +107,8 @@ def _balanced_jumps(generator: Generator, jumps: JumpMeasure) -> Stationary | No
         return rate.xreplace(dict(zip((*space.xs, *space.ys), (*source, *target), strict=True)))
 
     here, there = list(space.xs), [jumps.chart.moved(x, sp.tanh(z)) for x, z in zip(space.xs, jumps.zs, strict=True)]
-    density = _timeless(sp.powsimp(between(neutral, here) / between(here, neutral)), jumps)
+    ratio = between(neutral, here) / between(here, neutral)
+    density = None if ratio.has(sp.zoo, sp.nan) else _timeless(sp.powsimp(ratio), jumps)
     if density is None:
         return None
     flows = density * between(here, there), density.xreplace(dict(zip(here, there, strict=True))) * between(there, here)

@@ -164,6 +164,10 @@ class Model(torch.nn.Module):
             sampling.run(stepper, network, x, grid, drawn[3:], bool(progress)), layout.dtype, self.site
         )
 
+    def times(self, steps: Any = None) -> list[float]:
+        """The falling times that `sample` would step through, down to 0, for a loop of your own around `step`."""
+        return sampling.time_grid(self.program, steps)
+
     def calibrate(self, x0: Any, *, mask: Any = None) -> Model:
         """Fits the reference law to this data's law at the horizon, in place of any earlier fit."""
         x0, shape = self._data(x0, "x0")

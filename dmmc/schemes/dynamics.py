@@ -176,7 +176,9 @@ class Dynamics:
             )
             index = fn.total(values(part.base_index) for values in states) / 4
             coarse, fine = (fn.exp(fn.log(duration * strength / count) / index) for count in (fewest, most))
-            size = fn.maximum(size, fn.maximum(fn.minimum(coarse, _FINE_CUTOFF * float(self.space.period or 1)), fine))
+            own = fn.minimum(coarse, _FINE_CUTOFF * float(self.space.period or 1))
+            # A kernel that is barely infinite has far fewer jumps than its base, so it can afford a fine cutoff.
+            size = fn.maximum(size, fn.maximum(own, fine) if part.base_index == part.index else own)
         return named("cutoff", size, "smaller jumps count as drift and diffusion")
 
     def throw(self, component: Component, values: Values) -> tuple[Vector, Node]:

@@ -20,7 +20,7 @@ def training_cutoff(dynamics: Dynamics) -> Node:
 def sampling_cutoff(dynamics: Dynamics) -> Node:
     """It shrinks with the step, and leaves so few larger jumps that a step seldom needs two."""
     clock = dynamics.clock
-    return dynamics.cutoff(clock.t - clock.s, 0.5 * (clock.t + clock.s), fewest=0.06, most=0.2)
+    return dynamics.cutoff(clock.t - clock.s, 0.5 * (clock.t + clock.s), fewest=0.02, most=0.04)
 
 
 def _dot(first: Vector, second: Vector) -> Node:

@@ -105,18 +105,16 @@ def _times(dynamics: Dynamics, t_min: float | None) -> tuple[float, Pace, Kernel
     jumps, unit = dynamics.jumps, float(dynamics.space.period or 1)
     declared = [dynamics.declared.diffusion[i, i] / stretch**2 for i, stretch in enumerate(dynamics.stretches)]
     variance = np.max([so_far(entry) for entry in declared], axis=0) / unit**2
-    widths_of_stable = [
-        so_far(c.shape.mass) ** (1 / dynamics.typical(c.singular.base_index, times[-1]))
-        for c in jumps.components
-        if c.singular
-    ]
-    spread = np.sqrt(variance) + sum(widths_of_stable) / unit
-    counts = [
-        so_far(c.shape.mass) * (1 if c.is_exact else c.efficiency * dynamics.typical(c.bound, middles))
-        for c in jumps.components
-    ]
-    finite = sum(count for count, c in zip(counts, jumps.components, strict=True) if c.singular is None)
-    every, relaxed = sum(counts) + 0 * times, so_far(dynamics.stiffness)
+    spread, every, finite, relaxed = np.sqrt(variance), 0 * times, 0 * times, so_far(dynamics.stiffness)
+    for component in jumps.components:
+        count = component.efficiency * so_far(component.rate)  # of a singular one, the jumps past size 1
+        every += count
+        if component.singular is None:
+            finite += count
+        else:
+            width = count ** (1 / dynamics.typical(component.singular.base_index, times[-1]))
+            # Only a stable law keeps growing as a power of time; tempered jumps add up as a diffusion does.
+            spread += (width if component.is_exact else np.minimum(width, np.sqrt(count))) / unit
     if not np.isfinite(spread + every + relaxed).all():
         raise Error("A rate is not finite before the horizon, or blows up too fast at t = 0.")
 

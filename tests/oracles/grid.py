@@ -8,14 +8,16 @@ import torch
 from scipy import linalg, stats
 from scipy.interpolate import CubicSpline
 
+MODES = ((0.35, -0.6, 0.25), (0.65, 1.4, 0.35))
 
-def bimodal(x, centres=(-0.6, 1.4), widths=(0.25, 0.35)):
-    return 0.35 * stats.norm.pdf(x, centres[0], widths[0]) + 0.65 * stats.norm.pdf(x, centres[1], widths[1])
+
+def bimodal(x, modes=MODES):
+    return sum(weight * stats.norm.pdf(x, mean, width) for weight, mean, width in modes)
 
 
 @dataclass
 class Grid:
-    """`jump(x, y)` is the density of the rate, and `atoms` lists (size, rate). `clock(t)` is a change of time."""
+    """`jump(x, y)` is the density of the rate, and `atoms` lists (size, rate)."""
 
     drift: Callable = lambda x: 0 * x
     diffusion: Callable = lambda x: 0 * x
@@ -29,8 +31,17 @@ class Grid:
     periodic: bool = False
 
     def __post_init__(self):
-        self.h = h = (self.high - self.low) / self.size
-        self.x = x = self.low + h * (np.arange(self.size) + 0.5)
+        self.h = (self.high - self.low) / self.size
+        self.x = self.low + self.h * (np.arange(self.size) + 0.5)
+        # Steps that double in length every eight, so that early times are resolved.
+        self.steps = self.horizon / 2**17 * 2.0 ** np.repeat(range(14), [16] + [8] * 13)
+        self.times = np.append(0, self.steps.cumsum())
+        self._in_time = CubicSpline(
+            self.times, np.array(list(self.solution(self.data(self.x) / self.data(self.x).sum() / self.h)))
+        )
+
+    def solution(self, density):
+        x, h = self.x, self.h
         windings = (self.high - self.low) * np.arange(-2, 3) if self.periodic else [0]
         # Each cell's rate is averaged over a few points, for the sake of kernels with edges.
         with np.errstate(all="ignore"):
@@ -42,15 +53,11 @@ class Grid:
         first = (shift[0] - 8 * shift[1] + 8 * shift[3] - shift[4]) / (12 * h)
         second = (-shift[0] + 16 * shift[1] - 30 * shift[2] + 16 * shift[3] - shift[4]) / (12 * h * h)
         adjoint = rates.T - np.diag(rates.sum(1)) - first * self.drift(x) + second * self.diffusion(x) / 2
-        # Steps that double in length every eight, so that early times are resolved.
-        step, self.times, densities = self.horizon / (8 * 2**14), [0.0], [self.data(x) / self.data(x).sum() / h]
-        propagator = linalg.expm(adjoint * step)
-        for count in [16] + [8] * 13:
-            for _ in range(count):
-                self.times.append(self.times[-1] + step)
-                densities.append(propagator @ densities[-1])
-            step, propagator = 2 * step, propagator @ propagator
-        self._in_time = CubicSpline(self.times, np.array(densities))
+        step, propagator = self.steps[0], linalg.expm(adjoint * self.steps[0])
+        yield density
+        for length in self.steps:
+            step, propagator = length, propagator @ propagator if length > step else propagator
+            yield (density := propagator @ density)
 
     def density(self, t):
         return np.maximum(self._in_time(t), 0)
@@ -77,3 +84,23 @@ class Grid:
         gap = inside - (self.x[0] + self.h * cell.double())
         beyond = 0 if self.periodic else 5 * (x - inside).abs()
         return (((a * gap + b) * gap + c) * gap + d - beyond).reshape(len(x), -1).sum(1)
+
+
+@dataclass
+class Fourier(Grid):
+    """dx = −`decay` x dt + dL from the bimodal data, where E exp(iξ L_t) = exp(t `exponent`(ξ))."""
+
+    exponent: Callable = None
+    decay: float = 0.0
+    low: float = -80.0
+    high: float = 80.0
+    size: int = 4096
+
+    def solution(self, density):
+        xi = 2 * np.pi * np.fft.fftfreq(self.size, self.h)
+        nodes, weights = np.polynomial.legendre.leggauss(12)
+        for t in self.times:
+            seen = xi * np.exp(-self.decay * t)
+            start = sum(w * np.exp(1j * m * seen - (s * seen) ** 2 / 2) for w, m, s in MODES)
+            noise = t / 2 * weights @ self.exponent(np.exp(-self.decay * t * (nodes[:, None] + 1) / 2) * xi)
+            yield np.fft.fft(start * np.exp(noise - 1j * xi * self.x[0])).real / (self.high - self.low)
