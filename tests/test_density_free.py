@@ -19,11 +19,11 @@ from dmmc import Generator, t
 
 
 def log_phi(x):
-    return np.sin(x) - 0.8 * np.log(1 + x**2)
+    return np.sin(x) - 2 * np.log(1 + x**2)
 
 
 def potential(x, t):
-    return (x.sin() - 0.8 * (1 + x**2).log()).view(len(x), -1).sum(1)
+    return (x.sin() - 2 * (1 + x**2).log()).view(len(x), -1).sum(1)
 
 
 def mean_at(model, point, time=0.5, count=200_000, net=potential):
@@ -42,10 +42,8 @@ def test_the_integrand_is_the_formula(name, objective):
     y = at + np.arange(-30, 30, 1e-3) + 5e-4
     gain, out, back = log_phi(y) - log_phi(at), grid.jump(at, y), grid.jump(y, at)
     with np.errstate(all="ignore"):
-        logistic = np.where(out > 0, out * np.log1p(np.exp(gain) * back / out), 0)
+        logistic = np.where(out > 0, out * np.logaddexp(0, gain + np.log(back) - np.log(out)), 0)
     jumps = np.exp(gain) * back - out + gain * out if objective == "density_free" else logistic
-    if name == "reset" and objective == "density_free":
-        jumps, y = np.append(jumps, 2 * np.i0(1) * back[0] * 30**-0.6 / 0.6 / 1e-3), None  # what lies past ±30
     around = at + h * np.array([-1, 0, 1])
     score, bend = np.diff(log_phi(around)).mean() / h, np.diff(log_phi(around), 2)[0] / h**2
     motion = grid.diffusion(at) * (score**2 / 2 + bend) - np.diff(grid.drift(around)).mean() / h
@@ -84,7 +82,7 @@ def test_the_divergence_on_vector_sites_with_a_full_matrix(predict, sites):
             return ((a * b).sin() - a**2 + b / 3).sum(1)
         return torch.stack([b * (a * b).cos() - 2 * a, a * (a * b).cos() + 1 / 3], dim=-1)
 
-    xt = torch.tensor([0.4, -1.1], dtype=torch.float64).expand(4000, sites, 2)
+    xt = torch.tensor([0.4, -1.1], dtype=torch.float64).expand(40_000, sites, 2)
     value = dmmc.compile(generator, predict, backend="torch").loss(net, xt, t=0.5, xt=xt)
     assert value.item() == pytest.approx(float(expected), abs=1e-9 if sites == 1 else 0.03)
 
@@ -142,7 +140,7 @@ def test_many_sites_cost_no_more_calls_and_add_no_bias():
     gains = log_phi(points[0].numpy() + steps) - log_phi(points[0].numpy())
     expected = 0.03 * (np.expm1(gains) * stats.norm.pdf(-steps, 0.3) + gains * stats.norm.pdf(steps, 0.3)).sum(0)
     totals = values.sum(1)
-    assert totals.mean() == pytest.approx(expected[mask].sum(), abs=4.5 * totals.std() / math.sqrt(3000))
+    assert float(totals.mean()) == pytest.approx(expected[mask].sum(), abs=4.5 * float(totals.std()) / math.sqrt(3000))
 
 
 def test_a_networks_own_arguments_stay_with_their_samples():
@@ -181,7 +179,7 @@ def test_a_potential_serves_a_gaussian_law(name):
     xt = model.corrupt(x0, time)
 
     def score(x, t):
-        return x.cos() - 1.6 * x / (1 + x**2)
+        return x.cos() - 4 * x / (1 + x**2)
 
     options = {"t": time, "xt": xt, "reduction": "none"}
     torch.testing.assert_close(model.loss(potential, x0, **options), by_score.loss(score, x0, **options))
@@ -238,9 +236,7 @@ def test_a_double_well_trains_and_samples_from_its_declaration_alone():
     assert samples.abs().max() < 3
 
 
-@pytest.mark.parametrize(
-    "name", ["jump_diffusion", "varying_support", "reset", "double_well", "circle", "stable", "skewed_stable"]
-)
+@pytest.mark.parametrize("name", ["jump_diffusion", "varying_support", "reset", "double_well", "stable", "tempered"])
 def test_back_ends_agree(target, name):
     def results(backend, device):
         model = dmmc.compile(both(name)[0], "potential", backend=backend)

@@ -60,7 +60,8 @@ class Pace:
 class Program:
     """`memory[i]` bounds, in total variation, how much of its start a site keeps at `pace.times[i]`.
 
-    It is empty where that must be measured. A potential is rated at `proposals` jumps from a site.
+    It is empty where that must be measured. A potential is rated at `proposals` jumps from a site. Where the drift
+    `is_superlinear`, the backward process explodes unless the score holds it in.
     """
 
     site: Site
@@ -72,6 +73,7 @@ class Program:
     memory: tuple[float, ...]
     objective: str = "incoming"
     proposals: int = 0
+    is_superlinear: bool = False
 
     def reads(self, kernel: str, name: str) -> bool:
         """Whether a kernel needs this input. One that a declaration makes irrelevant has been folded away."""

@@ -59,7 +59,7 @@ def motion_step(dynamics: Dynamics) -> Kernel:
     reversed_drift = [dynamics.divergence(dynamics.diffusion.row(i)) - dynamics.drift[i] for i in range(size)]
     pull = noise(Matrix.diagonal(values.each(dynamics.stretches))(sites.load("out")))
     moves = tuple(step * entry for entry in plus(values.each(dynamics.in_step_coordinates(reversed_drift)), pull))
-    if _is_superlinear(dynamics):
+    if is_superlinear(dynamics):
         reaches = (1 + fn.sqrt(abs(a)) + 4 * fn.sqrt(step * b) for a, b in zip(x, noise.pivots(), strict=True))
         moves = tuple(map(_tamed, moves, reaches))
     spread = named("spread", fn.where(clock.s > 0, fn.sqrt(step), 0.0))
@@ -76,7 +76,7 @@ def motion_step(dynamics: Dynamics) -> Kernel:
     )
 
 
-def _is_superlinear(dynamics: Dynamics) -> bool:
+def is_superlinear(dynamics: Dynamics) -> bool:
     near, far = (
         dynamics.typical(
             dynamics.stiffness.xreplace({x: sp.Float(scale) * x for x in dynamics.xs}), dynamics.end_time / 2

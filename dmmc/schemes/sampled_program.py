@@ -18,7 +18,7 @@ from dmmc.lower.functions import FUNCTIONS, interpolated
 from dmmc.schemes.common import MASK, row_output
 from dmmc.schemes.dynamics import Dynamics, select
 from dmmc.schemes.levy import levy_noising
-from dmmc.schemes.motion import motion_loss, motion_step, sampling_cutoff, training_cutoff
+from dmmc.schemes.motion import is_superlinear, motion_loss, motion_step, sampling_cutoff, training_cutoff
 from dmmc.schemes.proposals import Proposals
 from dmmc.schemes.simulation import simulated_noising
 from dmmc.schemes.times import first_time, mesh, time_kernel
@@ -59,7 +59,9 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
         ]
     t_min, pace, timing = _times(dynamics, choices.t_min)
     named = {kernel.name: kernel for kernel in (*kernels, timing)}
-    return Program(site, predict, dynamics.end_time, t_min, named, pace, (), objective, choices.proposals)
+    return Program(
+        site, predict, dynamics.end_time, t_min, named, pace, (), objective, choices.proposals, is_superlinear(dynamics)
+    )
 
 
 def _sketch_kernels(dynamics: Dynamics, stationary: Stationary | None) -> list[Kernel]:

@@ -15,6 +15,7 @@ from dmmc.training.baselines import View
 _TIMES, _DRAWS = 32, 2048
 _HARMONICS = 4
 _HEAVY_REACH = 12
+_WALL_STEEPNESS = 16
 
 
 class MeasuredBaseline(nn.Module):
@@ -26,6 +27,7 @@ class MeasuredBaseline(nn.Module):
 
     profile: Tensor
     is_heavy: Tensor
+    extent: Tensor
 
     def __init__(self, model: Model, samples: Tensor) -> None:
         super().__init__()
@@ -40,7 +42,7 @@ class MeasuredBaseline(nn.Module):
         self.outputs = 1 if self.is_potential else numbers
         generator = torch.Generator().manual_seed(0)
         x0 = samples.cpu()[torch.randint(len(samples), (_DRAWS,), generator=generator)].double()
-        rows, reach = [], 0.0
+        rows, reach, seen = [], 0.0, [self._natural(samples.cpu().double())]
         for level in torch.linspace(0, 1, _TIMES).tolist():
             time = min(math.exp(self.first + level * self.span), model.horizon)
             given, sites = (
@@ -49,10 +51,13 @@ class MeasuredBaseline(nn.Module):
             )
             xt = model.launch("corrupt", sites, x0.device, given, {"xt": (x0.shape, x0.dtype)}, "auto")["xt"]
             cloud = self._natural(xt)
+            seen.append(cloud)
             centre, spread = bulk_of(cloud)
             rows.append(torch.cat([centre, spread.log()]))
             reach = max(reach, float(((cloud - centre) / spread).abs().amax(0).median()))
         self.register_buffer("profile", torch.stack(rows).to(torch.get_default_dtype()))
+        self.is_walled = model.program.is_superlinear
+        self.register_buffer("extent", torch.stack(torch.cat(seen).aminmax(dim=0)).to(torch.get_default_dtype()))
         self.register_buffer("is_heavy", torch.tensor(self.jumps and reach > _HEAVY_REACH))
 
     def _natural(self, x: Tensor) -> Tensor:
@@ -81,13 +86,21 @@ class MeasuredBaseline(nn.Module):
         def corrected(found: Tensor) -> Tensor:
             positive = self.site.lower == 0
             if not self.is_potential:
-                score = (found - features) * scale
+                score = (found - features) * scale - (self._wall(u, slope=True) if self.is_walled else 0)
                 return ((score - 1) / u.exp() if positive else score).view(x.shape)
             fall = (
                 (1 + features.square()).sqrt() * (2.5 if self.is_heavy else 1.5)
                 if self.jumps
                 else features.square() / 2
             )
+            fall = fall + self._wall(u, slope=False) if self.is_walled else fall
             return found[:, 0] - (fall + u if positive else fall).sum(1)
 
         return View(features, level, corrected)
+
+    def _wall(self, u: Tensor, slope: bool) -> Tensor:
+        """A steep rise past all that noised data reaches. No layer is trained there to outgrow a superlinear drift."""
+        low, high = self.extent
+        steepness = _WALL_STEEPNESS / (high - low)
+        excess = steepness * (u - u.clamp(low, high))
+        return 6 * steepness * excess**5 if slope else excess**6
