@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dmmc import processes
+    from dmmc.checking.report import check
     from dmmc.compiler import compile
     from dmmc.derivation import Derivation, derive
     from dmmc.errors import Error
     from dmmc.language.generator import Generator
+    from dmmc.language.product import Product
     from dmmc.language.spaces import Finite, Positive, Real, Torus
     from dmmc.language.symbols import Parameter, Table, t
     from dmmc.runtime.model import Model
@@ -23,6 +25,8 @@ _HOMES = {
     "derivation": ["Derivation", "derive"],
     "errors": ["Error"],
     "language.generator": ["Generator"],
+    "checking.report": ["check"],
+    "language.product": ["Product"],
     "language.spaces": ["Finite", "Positive", "Real", "Torus"],
     "language.symbols": ["Parameter", "Table", "t"],
     "runtime.model": ["Model"],
@@ -31,7 +35,7 @@ _HOMES = {
 }
 __all__ = [
     "MLP", "Derivation", "Error", "Finite", "Generator", "Model", "Parameter", "Positive", "Real", "Table",
-    "Torus", "compile", "derive", "fit", "processes", "t",
+    "Product", "Torus", "check", "compile", "derive", "fit", "processes", "t",
 ]  # fmt: skip
 
 

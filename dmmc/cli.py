@@ -44,6 +44,10 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("spec", help="spec.py, spec.py:name, or a name from dmmc.processes")
     show.add_argument("-o", "--output", type=Path, help="a .tex file to write, in place of printing")
     show.set_defaults(run=_show)
+
+    check = commands.add_parser("check", help="test a generator numerically; the exit status is 1 if a test fails")
+    check.add_argument("spec", help="as for show")
+    check.set_defaults(run=_check)
     return parser
 
 
@@ -62,6 +66,13 @@ def _show(arguments: argparse.Namespace) -> None:
         arguments.output.write_text(dmmc.derive(_generator(arguments.spec)).document(), encoding="utf-8")
 
 
+def _check(arguments: argparse.Namespace) -> None:
+    report = dmmc.check(_generator(arguments.spec))
+    print(report)
+    if not report.ok:
+        raise Error(f"{arguments.spec} failed its check.")
+
+
 def _check_output(path: Path, *suffixes: str) -> None:
     """Refuses before the work, rather than after it."""
     if path.suffix.lower() not in suffixes:
@@ -70,7 +81,7 @@ def _check_output(path: Path, *suffixes: str) -> None:
         raise Error(f"Cannot write {path}: there is no folder {path.parent}.")
 
 
-def _generator(spec: str) -> dmmc.Generator:
+def _generator(spec: str) -> dmmc.Generator | dmmc.Product:
     if spec in dmmc.processes.__all__:
         return getattr(dmmc.processes, spec)()
     file, colon, name = spec.rpartition(":")
@@ -78,11 +89,14 @@ def _generator(spec: str) -> dmmc.Generator:
         file, name = spec, ""
     if not Path(file).is_file():
         raise Error(f"There is no file {file}. Give a Python file or one of {', '.join(dmmc.processes.__all__)}.")
-    found = {key: value for key, value in _execute(file).items() if isinstance(value, dmmc.Generator)}
+    found = {key: value for key, value in _execute(file).items() if isinstance(value, dmmc.Generator | dmmc.Product)}
     if not found:
         raise Error(f"{file} declares no generator. Assign a dmmc.Generator to a name at its top level.")
     if name and name not in found:
         raise Error(f"{file} has no generator called {name}. It has {', '.join(found)}.")
+    if not name:  # a product stands for the generators that it is made of
+        parts = {id(part) for value in found.values() for part in getattr(value, "parts", {}).values()}
+        found = {key: value for key, value in found.items() if id(value) not in parts}
     if not name and len(set(map(id, found.values()))) > 1:
         raise Error(f"{file} declares several generators: {', '.join(found)}. Pick one with {file}:name.")
     return found[name or next(iter(found))]

@@ -15,6 +15,7 @@ from sympy.core.function import AppliedUndef
 from dmmc.errors import Error
 from dmmc.ir.program import Choices, Program, Site
 from dmmc.language.generator import Generator
+from dmmc.language.product import Product
 from dmmc.language.spaces import Continuous, Finite, Space
 from dmmc.laws.base import Transition
 from dmmc.laws.gaussian import GaussianLaw
@@ -23,10 +24,12 @@ from dmmc.laws.sampled import SampledLaw
 from dmmc.laws.target_rate import TargetRateLaw
 from dmmc.lower.expressions import NotLowerable
 from dmmc.runtime.model import Model
+from dmmc.runtime.product import ProductModel
 from dmmc.schemes.chain_program import chain_program
 from dmmc.schemes.gaussian_program import gaussian_program
 from dmmc.schemes.potentials import adapted
 from dmmc.schemes.sampled_program import sampled_program
+from dmmc.schemes.shared_clock import shared_clock
 
 MAX_PROPOSALS = 64
 _OBJECTIVES = ("auto", "incoming", "density_free", "logistic")
@@ -34,10 +37,10 @@ _SCHEMES: dict[type, Callable[..., Program]] = {GaussianLaw: gaussian_program, T
 
 
 def compile(
-    generator: Generator,
-    predict: str | None = None,
+    generator: Generator | Product,
+    predict: Any = None,
     *,
-    objective: str = "auto",
+    objective: Any = "auto",
     t_min: float | None = None,
     backend: str = "auto",
     proposals: int = 8,
@@ -54,7 +57,11 @@ def compile(
         t_min: Training covers [t_min, horizon]. By default, the time at which the noise starts to matter.
         backend: "triton", "numba" or "torch"; "auto" picks the fastest for the tensors' device.
         proposals: At how many jumps a potential is rated: per sample in training, and per site in a step.
+
+    For a `Product`, `predict` and `objective` may be dicts by part.
     """
+    if isinstance(generator, Product):
+        return _product(generator, predict, objective, t_min=t_min, backend=backend, proposals=proposals)
     if not isinstance(generator, Generator):
         raise Error(f"compile takes a dmmc.Generator, not {type(generator).__name__}.")
     choices = _choices(predict, objective, t_min, proposals)
@@ -64,7 +71,21 @@ def compile(
         program = _program(generator, law, choices)  # IR: no sympy from here on
     except NotLowerable as error:
         raise Error(f"The process needs {error}, which cannot be compiled. Write it with other functions.") from None
-    return Model(program, backend, generator.reference)
+    return Model(program, backend, generator.reference, generator.auxiliary | getattr(law, "integrated_out", {}))
+
+
+def _product(product: Product, predict: Any, objective: Any, **options: Any) -> Model:
+    for choice in (predict, objective):
+        if isinstance(choice, dict) and not set(choice) <= set(product.parts):
+            raise Error(f"{choice} must have entries among the product's parts, {', '.join(product.parts)}.")
+    parts = {}
+    for name, part in product.parts.items():
+        own = [c.get(name, auto) if isinstance(c, dict) else c for c, auto in ((predict, None), (objective, "auto"))]
+        try:
+            parts[name] = compile(part, own[0], objective=own[1], **options)
+        except Error as error:
+            raise Error(f"In the part {name!r}: {error}") from None
+    return ProductModel(shared_clock([part.program for part in parts.values()]), parts, options["backend"])
 
 
 def _program(generator: Generator, law: Transition, choices: Choices) -> Program:

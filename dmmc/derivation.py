@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, overload
 
 import sympy as sp
 
@@ -11,21 +11,57 @@ from dmmc.calculus import arguments, losses
 from dmmc.calculus.operators import Operators, Triplet
 from dmmc.display import latex, terminal
 from dmmc.display.appendix import appendix
-from dmmc.display.document import Document
+from dmmc.display.document import Document, Paragraph, Section
 from dmmc.errors import Error
 from dmmc.language.generator import Generator
+from dmmc.language.product import Product
 from dmmc.laws import rules
 from dmmc.laws.base import Reference, Transition
 
 
-def derive(generator: Generator) -> Derivation:
+@overload
+def derive(generator: Generator) -> Derivation: ...
+@overload
+def derive(generator: Product) -> ProductDerivation: ...
+def derive(generator: Generator | Product) -> Derivation | ProductDerivation:
     """The calculus of `generator`. Nothing is computed until it is asked for."""
+    if isinstance(generator, Product):
+        return ProductDerivation(generator)
     if not isinstance(generator, Generator):
         raise Error(f"derive takes a dmmc.Generator, not {type(generator).__name__}. Declare one first.")
     return Derivation(generator)
 
 
-class Derivation:
+class _Shown:
+    generator: Any
+
+    @functools.cached_property
+    def _appendix(self) -> Document:
+        raise NotImplementedError
+
+    def latex(self) -> str:
+        """The whole derivation as LaTeX, to paste into a paper that loads amsmath and amssymb."""
+        return latex.fragment(self._appendix)
+
+    def document(self) -> str:
+        """`latex()` as a complete file that pdflatex builds."""
+        return latex.standalone(self._appendix)
+
+    def text(self) -> str:
+        """The whole derivation for a terminal."""
+        return terminal.render(self._appendix)
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def __repr__(self) -> str:
+        return f"derive({self.generator!r})"
+
+    def _repr_latex_(self) -> str:
+        return latex.notebook(self._appendix)
+
+
+class Derivation(_Shown):
     """The operators, laws and losses of one generator.
 
     Arguments are sympy expressions in `E.x` and `dmmc.t`; one that is left out is an undefined function
@@ -86,27 +122,6 @@ class Derivation:
         """The law q₀ that sampling starts from, and the rule that gave it."""
         return rules.reference_law(self.generator, self.transition)
 
-    def latex(self) -> str:
-        """The whole derivation as LaTeX, to paste into a paper that loads amsmath and amssymb."""
-        return latex.fragment(self._appendix)
-
-    def document(self) -> str:
-        """`latex()` as a complete file that pdflatex builds."""
-        return latex.standalone(self._appendix)
-
-    def text(self) -> str:
-        """The whole derivation for a terminal."""
-        return terminal.render(self._appendix)
-
-    def __str__(self) -> str:
-        return self.text()
-
-    def __repr__(self) -> str:
-        return f"derive({self.generator!r})"
-
-    def _repr_latex_(self) -> str:
-        return latex.notebook(self._appendix)
-
     @functools.cached_property
     def _operators(self) -> Operators:
         return Operators(self.generator)
@@ -120,3 +135,24 @@ class Derivation:
 
     def _density(self, value: Any, name: str) -> sp.Expr:
         return arguments.density(value, name, self.generator.space)
+
+
+class ProductDerivation(_Shown):
+    """The derivation of each part, by name: `d["image"].backward()`."""
+
+    def __init__(self, product: Product) -> None:
+        self.generator, self.parts = product, {name: Derivation(part) for name, part in product.parts.items()}
+
+    def __getitem__(self, name: str) -> Derivation:
+        return self.parts[name]
+
+    @functools.cached_property
+    def _appendix(self) -> Document:
+        summary = (
+            "The parts move independently, so the generator, its adjoint, the backward generator and the loss are each "
+            "the sum of the parts' own. In those the model and the marginal are functions of the whole state."
+        )
+        sections = [Section("Product", [Paragraph((summary,))])]
+        for name, part in self.parts.items():
+            sections += [Section(f"{name}: {title}", blocks) for title, blocks in part._appendix.sections]
+        return Document(f"Derivation for {', '.join(self.parts)}", sections)

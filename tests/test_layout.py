@@ -20,7 +20,8 @@ ALLOWED = {
     "lower": {"language", "laws", "ir", "sympy", "numpy", "scipy"},
     "schemes": {"language", "jumps", "laws", "lower", "ir", "sympy", "numpy"},
     "display": {"language", "calculus", "laws", "sympy"},
-    "processes": {"language", "sympy"},
+    "checking": {"language", "jumps", "laws", "ir", "runtime", "compiler", "sympy", "numpy", "scipy", "torch"},
+    "processes": {"language", "sympy", "torch"},
     "training": {"ir", "runtime", "torch", "numpy", "tqdm"},
 }
 

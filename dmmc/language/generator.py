@@ -8,11 +8,11 @@ from typing import Any
 import sympy as sp
 
 from dmmc.errors import Error
-from dmmc.language.exact import expressions
+from dmmc.language.exact import expression, expressions
 from dmmc.language.probing import Terms
 from dmmc.language.spaces import Finite, Real, Space, Torus
 from dmmc.language.symbols import positive_number
-from dmmc.language.validation import validate
+from dmmc.language.validation import check_symbols, validate
 
 
 class Generator:
@@ -30,7 +30,10 @@ class Generator:
         compensated: Whether χ is 1 for |y−x| < 1. Otherwise χ = 0.
         horizon: The end T of forward time.
         reference: A `torch.distributions` law of one site to start sampling from.
-        transition: Reserved for a user's own transition law.
+        transition: The density p(x | x₀) at time t, in `E.x`, `E.x0` and `dmmc.t`. It is checked against the
+            forward equation, and serves where no rule derives one.
+        auxiliary: Coordinates that the data lacks, each with a `torch.distributions` law at time 0, as in
+            `{E.x[1]: Normal(0, 0.1)}`.
 
     Whatever the space, `drift` is kept as a column and `diffusion` as a square matrix.
     """
@@ -47,11 +50,10 @@ class Generator:
         horizon: Any = 1,
         reference: Any = None,
         transition: Any = None,
+        auxiliary: Any = None,
     ) -> None:
         if not isinstance(space, Space):
             raise Error(f"The first argument must be a space, such as dmmc.Real(), not {space!r}.")
-        if transition is not None:
-            raise Error("transition= is not supported yet: leave it out, and the law is derived.")
         if not isinstance(compensated, bool):
             raise Error(f"compensated must be True or False, not {compensated!r}.")
         self.space = space
@@ -61,6 +63,8 @@ class Generator:
         self.compensated = compensated and not isinstance(space, Finite)
         self.horizon = positive_number(horizon, "horizon")
         self.reference = _reference(reference, space)
+        self.transition = _transition(transition, space)
+        self.auxiliary = _auxiliary(auxiliary, space)
         self.end_time = float(self.horizon)
         validate(Terms(space, self.drift, self.diffusion, self.jump, self.end_time))
 
@@ -131,3 +135,27 @@ def _reference(reference: Any, space: Space) -> Any:
     if shape not in ((), (len(space.xs),)):
         raise Error(f"reference draws values of shape {shape}, which is not one site of {space}.")
     return reference
+
+
+def _transition(transition: Any, space: Space) -> sp.Expr | None:
+    if transition is None:
+        return None
+    density = expression(transition, "transition")
+    check_symbols(density, "transition", space, space.xs + space.x0s)
+    return density
+
+
+def _auxiliary(auxiliary: Any, space: Space) -> dict[int, Any]:
+    """By axis."""
+    if auxiliary is None:
+        return {}
+    from torch.distributions import Distribution
+
+    if not (isinstance(auxiliary, dict) and set(auxiliary) < set(space.xs)):
+        raise Error(
+            "auxiliary must be a dict from some, but not all, of the coordinates E.x[i] to their laws at time 0."
+        )
+    for x, law in auxiliary.items():
+        if not isinstance(law, Distribution) or law.batch_shape + law.event_shape != ():
+            raise Error(f"The auxiliary {x} needs a torch.distributions law of one number, not {law!r}.")
+    return {space.xs.index(x): law for x, law in auxiliary.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dmmc.language.generator import Generator
 from dmmc.laws.base import NoMatch, Reference, Transition
+from dmmc.laws.declared import verify
 from dmmc.laws.gaussian import GaussianLaw
 from dmmc.laws.levy import LevyLaw
 from dmmc.laws.simulated import SimulatedLaw
@@ -18,6 +19,8 @@ class UnknownLaw(Transition):
 
 
 def transition_law(generator: Generator) -> Transition:
+    if generator.transition is not None:
+        verify(generator)
     reasons: list[str] = []
     for rule in RULES:
         try:

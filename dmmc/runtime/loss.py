@@ -1,7 +1,8 @@
-"""Joins the fused loss kernel to autograd, and draws training times."""
+"""Joins the fused loss kernel to autograd, and draws and weighs training times."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from dmmc.errors import Error
-from dmmc.runtime import seeds
+from dmmc.runtime import inputs, seeds
 from dmmc.runtime.launch import Launcher
 
 # A law of times may leave out this share of the horizon at either end, as Uniform(1e-3, 1) does.
@@ -73,6 +74,23 @@ class _Fused(torch.autograd.Function):
         else:
             changed["upstream"] = upstream
         return ctx.call.run(out, value=False, gradient=True, **changed)[0], None
+
+
+def check_loss_options(reduction: Any, t: Any, xt: Any, times: Any, weight: Any) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise Error(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
+    if (xt is not None and t is None) or (times is not None and t is not None):
+        raise Error("xt needs the time t at which it was drawn, and a fixed t leaves nothing for times to draw.")
+    if not (weight is None or callable(weight)):
+        raise Error(f"weight must be a function of t, not {type(weight).__name__}.")
+
+
+def weighted(factor: Any, weight: Callable[[Tensor], Any] | None, t: inputs.Time, x0: Tensor) -> Any:
+    """`factor` times the user's weight at `t`. None stands for 1."""
+    if weight is None:
+        return factor
+    own = inputs.per_sample(weight(inputs.network_time(t, x0)), len(x0), "weight(t)")
+    return own if factor is None else factor * own
 
 
 def draw_times(

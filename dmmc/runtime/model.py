@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,10 @@ from torch.distributions import Distribution
 from dmmc.errors import Error
 from dmmc.ir.program import Program
 from dmmc.runtime import inputs, sampling, seeds
+from dmmc.runtime.auxiliary import Auxiliary
 from dmmc.runtime.inputs import Time
 from dmmc.runtime.launch import Launcher
-from dmmc.runtime.loss import LossCall, draw_times
+from dmmc.runtime.loss import LossCall, check_loss_options, draw_times, weighted
 from dmmc.runtime.network import Network
 from dmmc.runtime.objectives import Estimate
 from dmmc.runtime.reference import Reference
@@ -31,10 +32,18 @@ class Model(torch.nn.Module):
     clean and are not scored. `generator` is a `torch.Generator`, or a list with one per sample.
     """
 
-    def __init__(self, program: Program, backend: str = "auto", reference: Distribution | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        backend: str = "auto",
+        reference: Distribution | None = None,
+        auxiliary: Mapping[int, Any] | None = None,
+    ) -> None:
         super().__init__()
         self.program, self.site = program, program.site
         self.launch = Launcher(program, backend)
+        self._auxiliary = Auxiliary(self.site, auxiliary or {})
+        self.data_site = self._auxiliary.data_site
         self._reference = Reference(self.launch, reference)
 
     @property
@@ -56,6 +65,11 @@ class Model(torch.nn.Module):
     @property
     def backend(self) -> str:
         return self.launch.backend
+
+    @property
+    def has_density(self) -> bool:
+        """Whether `log_transition` and `integrand` apply."""
+        return "log_transition" in self.program.kernels and not self._auxiliary.is_drawn
 
     def extra_repr(self) -> str:
         return f"{self.site.space}, predict={self.predict!r}, t_min={self.t_min:g}, backend={self.backend!r}"
@@ -93,14 +107,9 @@ class Model(torch.nn.Module):
             weight: A function of t, which changes the objective.
             reduction: "mean" over the modelled sites, "sum", or "none" for a value per site.
         """
-        if reduction not in ("mean", "sum", "none"):
-            raise Error(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
-        if (xt is not None and t is None) or (times is not None and t is not None):
-            raise Error("xt needs the time t at which it was drawn, and a fixed t leaves nothing for times to draw.")
-        if not (weight is None or callable(weight)):
-            raise Error(f"weight must be a function of t, not {type(weight).__name__}.")
+        check_loss_options(reduction, t, xt, times, weight)
         network = Network(net, self.site, net_kwargs)
-        x0, shape = self._data(x0, "x0", net)
+        x0, shape = self.start(x0, generator, net)
         mask = inputs.site_mask(mask, shape, x0.device)
         given: dict[str, Any] = {"x0": x0, "mask": mask, "weight": None, "scale": 1.0}
         seed = seeds.draw(generator, shape[0], x0.device) if xt is None else None
@@ -115,9 +124,7 @@ class Model(torch.nn.Module):
             keep_noise = "loss_from_noise" in self.program.kernels and (x0.dtype in inputs.HALVES or x0.requires_grad)
             given |= self._corrupt(x0, shape, given["t"], mask, seed, keep_noise)
 
-        if weight is not None:
-            factor = inputs.per_sample(weight(inputs.network_time(given["t"], x0)), shape[0], "weight(t)")
-            given["weight"] = factor if given["weight"] is None else given["weight"] * factor
+        given["weight"] = weighted(given["weight"], weight, given["t"], x0)
         if reduction == "mean":
             count = max(1, math.prod(shape)) if mask is None else mask.sum().clamp(min=1).double()
             given["scale"] = 1 / count
@@ -151,18 +158,34 @@ class Model(torch.nn.Module):
             device: By default the network's, or else that of `known`; likewise `dtype`.
             progress: Whether to show a progress bar.
         """
-        if solver is not None and solver not in sampling.SOLVERS:
-            raise Error(f"solver={solver!r} is not available. Use one of {', '.join(sampling.SOLVERS)}.")
-        layout = sampling.layout_of(self.site, net, shape, known, mask, device, dtype)
-        network, grid = Network(net, self.site, net_kwargs, layout.dtype), sampling.time_grid(self.program, steps)
+        sampling.check_solver(solver)
+        walk = self.begin(net, shape, known, mask, device, dtype, self.times(steps), generator)
+        network = Network(net, self.site, net_kwargs, walk.dtype)
+        for step in sampling.counted(len(walk.seeds), bool(progress)):
+            walk.advance(network, step)
+        return walk.result()
+
+    def begin(
+        self,
+        net: Any,
+        shape: Any,
+        known: Any,
+        mask: Any,
+        device: Any,
+        dtype: Any,
+        grid: list[float],
+        generator: Generators,
+    ) -> sampling.Walk:
+        """The start of `sample`, for a model that takes its steps beside others'."""
+        layout = sampling.layout_of(self.data_site, net, shape, known, mask, device, dtype)
+        if self.data_site is not self.site:
+            known = None if known is None else self._auxiliary.completed(layout.known, generator)  # type: ignore[arg-type]
+            layout = layout._replace(shape=(*layout.sites, self.site.d or 1), known=known)
         drawn = seeds.draw(generator, layout.shape[0], layout.device, (len(grid) + 2,))
-        # Between steps a state keeps float32 or better, since half precision would round small steps away.
-        wide = torch.int64 if self.site.states else torch.promote_types(layout.dtype, torch.float32)
+        wide = torch.promote_types(layout.dtype, torch.float32) if layout.dtype.is_floating_point else torch.int64
         x = self._reference.draw(layout._replace(dtype=wide), grid[0], drawn[:3])
         stepper = Stepper(self.launch, self._reference, layout.sites, layout.mask)
-        return inputs.narrowed(
-            sampling.run(stepper, network, x, grid, drawn[3:], bool(progress)), layout.dtype, self.site
-        )
+        return sampling.Walk(stepper, self._auxiliary, layout.dtype, grid, drawn[3:].unbind(), x)
 
     def times(self, steps: Any = None) -> list[float]:
         """The falling times that `sample` would step through, down to 0, for a loop of your own around `step`."""
@@ -170,20 +193,20 @@ class Model(torch.nn.Module):
 
     def calibrate(self, x0: Any, *, mask: Any = None) -> Model:
         """Fits the reference law to this data's law at the horizon, in place of any earlier fit."""
-        x0, shape = self._data(x0, "x0")
+        x0, shape = self.start(x0, torch.Generator().manual_seed(0))
         self._reference.calibration.fit(x0, shape, inputs.site_mask(mask, shape, x0.device))
         return self
 
     def corrupt(self, x0: Any, t: Any, *, mask: Any = None, generator: Generators = None) -> Tensor:
         """A draw of x_t given x₀."""
-        x0, shape = self._data(x0, "x0")
+        x0, shape = self.start(x0, generator)
         t, mask = inputs.per_sample(t, shape[0], "t"), inputs.site_mask(mask, shape, x0.device)
         return self._corrupt(x0, shape, t, mask, seeds.draw(generator, shape[0], x0.device), keep_noise=False)["xt"]
 
     def log_transition(self, xt: Any, x0: Any, t: Any) -> Tensor:
         """log p(x_t | x₀) per site."""
         self._require_density("log_transition")
-        x0, shape = self._data(x0, "x0")
+        x0, shape = self.start(x0)
         xt, t = inputs.states_like(xt, x0, self.site, "xt"), inputs.per_sample(t, shape[0], "t")
         dtype = inputs.working_type(x0, xt, *([t] if self.site.states and isinstance(t, Tensor) else []))
         given = {"x0": x0, "xt": xt, "t": t}
@@ -195,7 +218,7 @@ class Model(torch.nn.Module):
         With predict="potential", `out` is the network itself.
         """
         self._require_density("integrand")
-        x0, shape = self._data(x0, "x0")
+        x0, shape = self.start(x0)
         xt, t = inputs.states_like(xt, x0, self.site, "xt"), inputs.per_sample(t, shape[0], "t")
         if self.predict == "potential":
             out = Stepper(self.launch, self._reference, shape, None).derived_output(self._potential(out), xt, t)
@@ -207,7 +230,8 @@ class Model(torch.nn.Module):
 
         With predict="potential", `out` is the network itself, since one value of a potential says nothing.
         """
-        xt, shape = self._data(xt, "xt")
+        xt = inputs.states(xt, self.site, "xt")
+        shape = inputs.site_shape(xt.shape, self.site, "xt")
         site, batch = self.site, shape[0]
         stepper = Stepper(self.launch, self._reference, shape, inputs.site_mask(mask, shape, xt.device))
         t, s = inputs.per_sample(t, batch, "t"), inputs.per_sample(s, batch, "s")
@@ -224,9 +248,11 @@ class Model(torch.nn.Module):
         """The generated noising, loss and step kernels, for "triton", "numba" or "torch"."""
         return source(self.program, backend)
 
-    def _data(self, value: Any, name: str, net: Any = None) -> tuple[Tensor, tuple[int, ...]]:
-        x = inputs.states(value, self.site, name, net)
-        return x, inputs.site_shape(x.shape, self.site, name)
+    def start(self, x0: Any, generator: Generators = None, net: Any = None) -> tuple[Tensor, tuple[int, ...]]:
+        """The state at time 0 for this data, with any auxiliary coordinates, and the shape of its sites."""
+        x = inputs.states(x0, self.data_site, "x0", net)
+        shape = inputs.site_shape(x.shape, self.data_site, "x0")
+        return self._auxiliary.completed(x, generator), shape
 
     def _corrupt(
         self, x0: Tensor, shape: tuple[int, ...], t: Time, mask: Tensor | None, seed: Tensor, keep_noise: bool
@@ -247,7 +273,7 @@ class Model(torch.nn.Module):
         return Network(net, self.site, None, dtype)
 
     def _require_density(self, call: str) -> None:
-        if "log_transition" not in self.program.kernels:
+        if not self.has_density:
             raise Error(
                 f"{call} needs a transition density, and none is known for this process. model.corrupt draws from "
                 "its law, and model.loss(net, x0, t=t, xt=xt, reduction='none') gives its own integrand."

@@ -20,6 +20,13 @@ _NUMBERS_PER_CALL = {"cpu": 2**16}
 _NUMBERS_PER_CALL_ELSEWHERE = 2**21
 
 
+class Member:
+    """A network as one part of a larger state sees it. The other parts must grow with an enlarged batch."""
+
+    def enlarged(self, rows: slice, copies: int) -> Callable[..., Any]:
+        raise NotImplementedError
+
+
 class Network:
     """`net` is called on states of type `dtype`, if that is given."""
 
@@ -77,7 +84,10 @@ class Network:
                 index = places[rows, slots, None, None].expand(-1, -1, 1, whole.shape[-1])
                 chosen = whole.scatter(2, index, chosen.reshape(index.shape))
             times = inputs.repeated(t[rows, None], copies).flatten() if isinstance(t, Tensor) else t
-            return self.potential(chosen.reshape(size * copies, *x.shape[1:]), times).view(size, copies)
+            network = self
+            if isinstance(self._net, Member):
+                network = Network(self._net.enlarged(rows, copies), self.site, self._kwargs, self._dtype)
+            return network.potential(chosen.reshape(size * copies, *x.shape[1:]), times).view(size, copies)
 
         if not batch * count:
             return x.new_zeros((batch, count), dtype=torch.float32)

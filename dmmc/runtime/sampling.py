@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from tqdm.auto import tqdm
 from dmmc.errors import Error
 from dmmc.ir.program import Program, Site
 from dmmc.runtime import inputs
+from dmmc.runtime.auxiliary import Auxiliary
 from dmmc.runtime.network import Network
 from dmmc.runtime.reference import Layout
 from dmmc.runtime.stepping import Stepper
@@ -42,16 +44,41 @@ def time_grid(program: Program, steps: Any) -> list[float]:
     return times
 
 
-def run(stepper: Stepper, network: Network, x: Tensor, grid: list[float], seeds: Tensor, progress: bool) -> Tensor:
-    site = network.site
-    steps: Any = zip(grid, grid[1:], seeds.unbind(), strict=False)
-    for t, s, seed in tqdm(steps, total=len(seeds), desc="sampling") if progress else steps:
-        x = stepper.with_network(network, x, t, s, seed)
-    if site.reserved:
-        modelled = x if stepper.mask is None else x[stepper.mask]
-        if torch.isin(modelled, x.new_tensor(site.reserved)).any():
+def check_solver(solver: Any) -> None:
+    if solver is not None and solver not in SOLVERS:
+        raise Error(f"solver={solver!r} is not available. Use one of {', '.join(SOLVERS)}.")
+
+
+def counted(steps: int, progress: bool) -> Iterable[int]:
+    return tqdm(range(steps), desc="sampling") if progress else range(steps)
+
+
+@dataclass
+class Walk:
+    """The backward process under way. `x` keeps float32 or better, since half precision would round steps away."""
+
+    stepper: Stepper
+    auxiliary: Auxiliary
+    dtype: torch.dtype
+    grid: list[float]
+    seeds: Sequence[Tensor]
+    x: Tensor
+
+    def advance(self, network: Network, step: int) -> None:
+        self.x = self.stepper.with_network(network, self.x, self.grid[step], self.grid[step + 1], self.seeds[step])
+
+    def narrowed(self, x: Tensor) -> Tensor:
+        """A state as the network takes it."""
+        return inputs.narrowed(x, self.dtype, self.stepper.launcher.program.site) if x.is_floating_point() else x
+
+    def result(self) -> Tensor:
+        site, mask = self.stepper.launcher.program.site, self.stepper.mask
+        if (
+            site.reserved
+            and torch.isin(self.x if mask is None else self.x[mask], self.x.new_tensor(site.reserved)).any()
+        ):
             raise Error("reference drew a reserved state that no jump leads to, so no step can leave it.")
-    return x
+        return self.auxiliary.data_of(inputs.narrowed(self.x, self.dtype, site))
 
 
 def layout_of(site: Site, net: Any, shape: Any, known: Any, mask: Any, device: Any, dtype: Any) -> Layout:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 from dmmc.errors import Error
 from dmmc.ir.program import Site
 from dmmc.runtime import inputs
+from dmmc.runtime.model import Model
+from dmmc.runtime.product import ProductModel
 
 # A preview is enough to estimate moments from, and small enough to copy in float64.
 _PREVIEW_NUMBERS = 2**22
@@ -25,7 +27,7 @@ class Data:
         self._source, self._site = source, site
         self._samples: Tensor | None = None
         if _is_array(source):
-            self._samples = self._checked(source)
+            self._samples = _checked(source, site)
             self._head = [_subset(self._samples)]
         elif isinstance(source, Iterable) and not isinstance(source, str | bytes | dict):
             self._first_pass = self._one_pass()
@@ -53,14 +55,7 @@ class Data:
         """Random batches of `size` from an array, or an iterable's own, for as long as it starts again."""
         while self._samples is not None:
             yield self._samples[torch.randint(len(self._samples), (size,), device=self._samples.device)]
-        yield from self._head
-        yield from self._first_pass
-        while True:
-            again = self._one_pass()
-            if (first := next(again, None)) is None:
-                return
-            yield first
-            yield from again
+        yield from _passes(itertools.chain(self._head, self._first_pass), self._one_pass)
 
     def _one_pass(self) -> Iterator[Tensor]:
         for batch in self._source:
@@ -71,14 +66,7 @@ class Data:
                         "the others, or pass them as net_kwargs to model.loss in a loop of your own."
                     )
                 (batch,) = batch
-            yield self._checked(batch)
-
-    def _checked(self, value: Any) -> Tensor:
-        x = inputs.tensor(value, "data", torch.float64).detach()
-        if not x.numel():
-            raise Error(f"data is empty: it has shape {list(x.shape)}.")
-        inputs.site_shape(x.shape, self._site, "data")
-        return inputs.states(x, self._site, "data")
+            yield _checked(batch, self._site)
 
 
 def _holds_tensors(value: Any) -> bool:
@@ -107,3 +95,60 @@ def _first_batches(batches: Iterator[Tensor]) -> Iterator[Tensor]:
         yield batch
         if (numbers := numbers + batch.numel()) >= _PREVIEW_NUMBERS:
             return
+
+
+class ProductData:
+    """As `Data`, for a dict of arrays with one sample per row, or an iterable of dicts that are batches."""
+
+    def __init__(self, source: Any, sites: Mapping[str, Site]) -> None:
+        self._source, self._sites = source, sites
+        self._first_pass = map(
+            self._checked, source if isinstance(source, Iterable) and not isinstance(source, Mapping) else [source]
+        )
+        self._head = list(itertools.islice(self._first_pass, _PREVIEW_BATCHES // 8))
+        if not self._head:
+            raise Error("data yields no batch. If it is an iterator, something has already used it up.")
+
+    def preview(self) -> dict[str, Tensor]:
+        return {
+            name: Data(
+                [batch[name] for batch in self._head] if len(self._head) > 1 else self._head[0][name], site
+            ).preview()
+            for name, site in self._sites.items()
+        }
+
+    def batches(self, size: int) -> Iterator[dict[str, Tensor]]:
+        while isinstance(self._source, Mapping):
+            rows = torch.randint(len(next(iter(self._head[0].values()))), (size,), device="cpu")
+            yield {name: samples[rows] for name, samples in self._head[0].items()}
+        yield from _passes(itertools.chain(self._head, self._first_pass), lambda: map(self._checked, self._source))
+
+    def _checked(self, batch: Any) -> dict[str, Tensor]:
+        if not (isinstance(batch, Mapping) and set(self._sites) <= set(batch)):
+            raise Error(f"data must be a dict with the entries {', '.join(self._sites)}, or an iterable of such dicts.")
+        tensors = {name: _checked(batch[name], site) for name, site in self._sites.items()}
+        if len({len(x) for x in tensors.values()}) > 1:
+            raise Error(f"The entries of data must be equally long, not { {k: len(x) for k, x in tensors.items()} }.")
+        return tensors
+
+
+def read(source: Any, model: Model) -> Data | ProductData:
+    if isinstance(model, ProductModel):
+        return ProductData(source, {name: part.data_site for name, part in model.parts.items()})
+    return Data(source, model.data_site)
+
+
+def _passes(first: Iterator[Any], again: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    """Pass after pass, until one is empty."""
+    yield from first
+    while (batch := next(following := again(), None)) is not None:
+        yield batch
+        yield from following
+
+
+def _checked(value: Any, site: Site) -> Tensor:
+    x = inputs.tensor(value, "data", torch.float64).detach()
+    if not x.numel():
+        raise Error(f"data is empty: it has shape {list(x.shape)}.")
+    inputs.site_shape(x.shape, site, "data")
+    return inputs.states(x, site, "data")

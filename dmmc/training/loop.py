@@ -16,7 +16,7 @@ from dmmc.errors import Error
 from dmmc.runtime import inputs, seeds
 from dmmc.runtime.model import Model
 from dmmc.training.arguments import require_counts, require_model
-from dmmc.training.batches import Data
+from dmmc.training.batches import read
 
 _WARM_UP_SHARE = 0.05
 _LONGEST_GRADIENT = 1.0
@@ -38,7 +38,8 @@ def fit(
     """Calibrates `model` on `data`, trains `net` in place with Adam, and returns the loss at each step.
 
     Args:
-        data: Samples, as a tensor, an array or a list; or an iterable of batches, such as a DataLoader.
+        data: Samples, as a tensor, an array or a list; or an iterable of batches, such as a DataLoader. For a
+            `Product`, a dict of such samples, or an iterable of dicts.
         steps: The number of updates.
         batch_size: How many samples to draw at a time. An iterable's batches are taken as they come.
         lr: The peak learning rate, reached by a short warm-up and followed by a cosine decay to zero.
@@ -52,12 +53,16 @@ def fit(
     optimizer = torch.optim.Adam(weights, lr, betas=(0.9, 0.99))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _share_of_peak(step, steps))
     losses: list[float] = []
+
+    def placed(x: Any) -> Tensor:
+        return x.to(device, dtype if x.is_floating_point() else None)
+
     with _seeded_by(generator), _training(net):
-        source = Data(data, model.site)
+        source = read(data, model)
         model.calibrate(source.preview())
         with tqdm(total=steps, desc="training", disable=not progress) as bar:
             for step, batch in zip(range(steps), source.batches(batch_size), strict=False):
-                x0 = batch.to(device, dtype if batch.is_floating_point() else None)
+                x0 = {name: placed(x) for name, x in batch.items()} if isinstance(batch, dict) else placed(batch)
                 loss = model.loss(net, x0, weight=weight, generator=generator)
                 losses.append(_differentiate(loss, weights, step))
                 optimizer.step()

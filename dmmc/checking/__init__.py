@@ -1,0 +1,1 @@
+"""`dmmc.check`: runs a compiled process against its own declaration."""
