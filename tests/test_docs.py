@@ -1,0 +1,37 @@
+"""The code in the README and the manual runs."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import dmmc
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(page):
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
+        exec(block, names)
+    return names
+
+
+def test_the_readme_declares_inspects_trains_and_samples(capsys):
+    names = run("README.md")
+    assert "Backward process" in capsys.readouterr().out
+    assert names["samples"].min() > 0
+    assert names["samples"].mean(0).tolist() == pytest.approx([1.5, 3.5], abs=0.1)
+    assert names["samples"].std(0).tolist() == pytest.approx([12**-0.5] * 2, abs=0.05)
+
+
+def test_every_declaration_in_the_manual_compiles():
+    generators = [value for value in run("docs/language.md").values() if isinstance(value, dmmc.Generator)]
+    assert len(generators) == 4
+    assert all(dmmc.compile(generator).has_density for generator in generators)
+
+
+def test_no_link_is_broken():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8")):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
