@@ -13,7 +13,7 @@ from dmmc.calculus.jump_integral import merged
 from dmmc.calculus.kernel import ContinuousKernel, Kernel, NoJumps
 from dmmc.calculus.rewrites import log_derivative, replaced, tidy, where
 from dmmc.language.generator import Generator
-from dmmc.language.spaces import Continuous, Finite
+from dmmc.language.spaces import Continuous, Finite, Simplex
 
 Vector = Sequence[sp.Expr]
 
@@ -33,9 +33,9 @@ class Operators:
         self.generator = generator
         self.kernel = _kernel(generator)
         # A discrete space has no direction to differentiate in, so its local parts are empty sums.
-        self.xs = generator.space.xs if isinstance(generator.space, Continuous) else ()
+        self.xs = generator.space.free_xs if isinstance(generator.space, Continuous) else ()
         self.axes = range(len(self.xs))
-        self.drift, self.diffusion = generator.drift, generator.diffusion
+        self.drift, self.diffusion = map(generator.space.in_free_coordinates, (generator.drift, generator.diffusion))
 
     def forward(self, f: sp.Expr) -> sp.Expr:
         """L f = b·∇f + ½ D:∇²f + ∫ (f(y) − f(x) − χ (y−x)·∇f) k(x→y) dy, the transform by h = 1."""
@@ -67,10 +67,12 @@ class Operators:
             step = self._small_step([sp.Integer(i == j) for j in self.axes])
             compensation = self.kernel.integral(outgoing=step, incoming=step * ratio)
             drift[i] = self._reversed_drift[i] + self.times_diffusion(score, i) + compensation
+        if isinstance(space, Simplex):
+            drift[-1] = -sp.Add(*drift)
         jump = replaced(self.kernel.incoming_rate * ratio, dict(zip(self.kernel.ys, space.ys, strict=True)))
         if space.d is None:
             return Triplet(drift[0], self.diffusion[0], jump)
-        return Triplet(sp.ImmutableMatrix(drift), self.diffusion, jump)
+        return Triplet(sp.ImmutableMatrix(drift), self.generator.diffusion, jump)
 
     def gap(self, phi: sp.Expr, p: sp.Expr, f: sp.Expr) -> sp.Expr:
         """K f − L̃ f = Γ̃(η, f)/η with η = φ/p. Γ̃ belongs to the reversal L̃, and is not Γ*."""
@@ -93,7 +95,7 @@ class Operators:
         return self.kernel.at_target(phi) / phi
 
     def times_diffusion(self, v: Vector, row: int) -> sp.Expr:
-        return dot(self.diffusion.row(row), v)
+        return dot(self._row(row), v)
 
     def bilinear(self, u: Vector, v: Vector) -> sp.Expr:
         """u·Dv."""
@@ -108,7 +110,7 @@ class Operators:
     @functools.cached_property
     def divergence(self) -> Vector:
         """(∇·D)_i = Σ_j ∂_j D_ij."""
-        return [tidy(self._divergence_of(self.diffusion.row(i))) for i in self.axes]
+        return [tidy(self._divergence_of(self._row(i))) for i in self.axes]
 
     def jumps_and_gain(self, factor: sp.Expr, outgoing: sp.Expr = sp.S.Zero, incoming: sp.Expr = sp.S.Zero) -> sp.Expr:
         """The kernel's integral of these weights, plus factor · L*1."""
@@ -136,6 +138,9 @@ class Operators:
     @functools.cached_property
     def _jump_gain(self) -> sp.Expr:
         return self._jump_adjoint(sp.S.One)
+
+    def _row(self, i: int) -> Vector:
+        return [self.diffusion[i, j] for j in self.axes]
 
     def _jump_adjoint(self, g: sp.Expr) -> sp.Expr:
         jumps = self.kernel.integral(outgoing=-g, incoming=self.kernel.at_target(g))

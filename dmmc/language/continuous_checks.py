@@ -10,17 +10,22 @@ import sympy as sp
 from dmmc.errors import Error
 from dmmc.language.numeric import evaluate, evaluate_matrix
 from dmmc.language.probing import PROBES, Points, Terms, check_rates, probe_points, refuse_where
-from dmmc.language.spaces import Continuous, Positive
+from dmmc.language.spaces import Continuous, Positive, Simplex
 from dmmc.language.symbols import t, with_values
+from dmmc.language.walls import check_walls
 
 
 def check_continuous(terms: Terms, space: Continuous) -> bool:
     """Returns whether the generator has any noise."""
     points = probe_points(space, terms.end_time)
     _finite_values(terms.drift, "drift", points)
+    if isinstance(space, Simplex):
+        _check_keeps_total(terms, points)
     noisy = _check_diffusion(terms, points) | _check_jump_density(terms, space, points)
     if isinstance(space, Positive):
         _check_stays_positive(terms, points)
+    if space.is_bounded:
+        check_walls(terms, space)
     if space.period:
         _check_periodic(terms, float(space.period), points)
     _check_no_steps(terms, points)
@@ -100,19 +105,21 @@ def _check_fixed_jump(term: sp.Expr, space: Continuous, points: Points) -> None:
     rates = np.nan_to_num(evaluate(term.xreplace(dict.fromkeys(atoms, sp.S.One)), landed))
     check_rates(rates, np.zeros(PROBES, bool), term, landed)
     for y in space.ys:
-        outside = (rates > 0) & (landed[y] <= float(space.lower))
+        outside = (rates > 0) & ((landed[y] <= float(space.lower)) | (landed[y] > float(space.upper)))
         refuse_where(outside, f"jump leaves {space}{{at}}. Make its rate zero there.", term, landed)
 
 
 def _check_levy_measure(density: sp.Expr, space: Continuous, end_time: float) -> None:
     """∫ min(1, |z|²) k is finite only if its mass per decade of |z| dies away at both ends."""
-    size = len(space.xs)
+    size, state = len(space.xs), float(0.7 * space.neutral + 0.3 * space.lower) if space.is_bounded else 0.7
     directions = np.random.default_rng(0).normal(size=(16, size))
     for radii, power, where in (([1e-5, 1e-8], size + 2, "small"), ([1e8, 1e12], size, "large")):
         radius = np.array(radii)[:, None]
-        points: Points = {t: np.array(0.61 * end_time)} | dict.fromkeys(space.xs, np.array(0.7))
-        points |= {y: 0.7 + radius * directions[:, i] for i, y in enumerate(space.ys)}
-        inside = np.all([points[y] > float(space.lower) for y in space.ys], axis=(0, 1))
+        points: Points = {t: np.array(0.61 * end_time)} | dict.fromkeys(space.xs, np.array(state))
+        points |= {y: state + radius * directions[:, i] for i, y in enumerate(space.ys)}
+        inside = np.all(
+            [(points[y] > float(space.lower)) & (points[y] < float(space.upper)) for y in space.ys], axis=(0, 1)
+        )
         near, far = evaluate(density, points) * radius**power
         if (inside & (far > 0) & (far >= 0.999 * near)).any():
             raise Error(
@@ -141,6 +148,19 @@ def _check_stays_positive(terms: Terms, points: Points) -> None:
                 sp.Tuple(x, drift, variance),
                 wall,
             )
+
+
+def _check_keeps_total(terms: Terms, points: Points) -> None:
+    if terms.jump != 0:
+        raise Error(f"jump is not supported on {terms.space}. Use drift and diffusion, or dmmc.Interval(0, 1, d).")
+    for name, term, fix in (
+        ("drift", terms.drift, "Make its entries add up to 0."),
+        ("diffusion", terms.diffusion, "Make each row add up to 0, as in sympy.diag(*E.x) - E.x * E.x.T."),
+    ):
+        values = _finite_values(term, name, points)
+        size = np.abs(values).sum(axis=1)
+        off = (np.abs(values.sum(axis=1)) > 1e-6 * (size + np.median(size))).any(axis=1)
+        refuse_where(off, f"{name} changes the total probability{{at}}. {fix}", term, points)
 
 
 def _check_periodic(terms: Terms, period: float, points: Points) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import sympy as sp
 
 from dmmc.errors import Error
-from dmmc.language.spaces import Continuous, Positive, Space
+from dmmc.language.spaces import Continuous, Simplex, Space
 from dmmc.language.symbols import t
 
 Points = dict[sp.Symbol, np.ndarray]
@@ -35,10 +35,16 @@ def probe_points(space: Continuous, end_time: float) -> Points:
     decades = np.where(np.arange(PROBES) < PROBES // 2, 0.5, 2.0)
     points = {t: random.permutation(probe_times(end_time, PROBES))}
     for symbol in space.xs + space.ys:
-        signs = 1 if isinstance(space, Positive) else random.choice([-1, 1], PROBES)
+        signs = 1 if space.is_orthant else random.choice([-1, 1], PROBES)
         points[symbol] = signs * 10 ** (decades * random.uniform(-1, 1, PROBES))
         if space.period:
             points[symbol] = float(space.period) * random.uniform(0 if symbol in space.xs else -0.5, 1, PROBES)
+        if space.is_bounded:
+            odds = np.abs(points[symbol]) ** 2
+            points[symbol] = float(space.lower) + float(space.upper - space.lower) * odds / (1 + odds)
+    for symbols in (space.xs, space.ys) if isinstance(space, Simplex) else ():
+        total = sum(points[symbol] for symbol in symbols)
+        points |= {symbol: points[symbol] / total for symbol in symbols}
     return points
 
 

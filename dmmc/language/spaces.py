@@ -9,7 +9,8 @@ from typing import Any
 import sympy as sp
 
 from dmmc.errors import Error
-from dmmc.language.symbols import Coordinate, positive_number
+from dmmc.language.exact import expression
+from dmmc.language.symbols import Coordinate, positive_number, with_values
 
 MAX_DIMENSION = 16
 MAX_STATES = 2**24
@@ -43,9 +44,17 @@ class Space:
             symbols[0] if d is None else sp.ImmutableMatrix(symbols) for symbols in (self.xs, self.ys, self.x0s)
         )
 
+    @property
+    def free_xs(self) -> tuple[Coordinate, ...]:
+        """The coordinates that can vary independently."""
+        return self.xs
+
+    def in_free_coordinates(self, expr: Any) -> Any:
+        return expr
+
 
 class Continuous(Space):
-    """A box in `d` dimensions; every coordinate lies strictly between `lower` and `upper`."""
+    """A box in `d` dimensions; every coordinate lies between `lower` and `upper`."""
 
     lower: sp.Expr = -sp.oo
     upper: sp.Expr = sp.oo
@@ -54,7 +63,20 @@ class Continuous(Space):
     def __init__(self, d: int | None = None) -> None:
         if d is not None:
             d = _integer(d, "The site dimension d", 1, MAX_DIMENSION)
-        super().__init__(d, **{"positive" if self.lower == 0 else "real": True})
+        super().__init__(d, **{"positive" if self.lower >= 0 else "real": True})
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool(self.upper.is_finite)
+
+    @property
+    def is_orthant(self) -> bool:
+        return self.lower == 0 and not self.is_bounded
+
+    @property
+    def neutral(self) -> sp.Expr:
+        """Each coordinate of a state that is far from every wall."""
+        return (self.lower + self.upper) / 2 if self.is_bounded else sp.Integer(self.is_orthant)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.d or ''})"
@@ -68,6 +90,43 @@ class Positive(Continuous):
     """A positive number or, with `d`, a point of the positive orthant."""
 
     lower = sp.S.Zero
+
+
+class Interval(Continuous):
+    """A number from `lo` to `hi` or, with `d`, a vector of them. Its walls reflect, and data may lie on them."""
+
+    def __init__(self, lo: Any, hi: Any, d: int | None = None) -> None:
+        fix = "For an unbounded range use dmmc.Real or dmmc.Positive."
+        try:
+            self.lower, self.upper = (with_values(expression(end, "An end of an Interval")) for end in (lo, hi))
+        except Error as error:
+            raise Error(f"{error} {fix}") from None
+        if not (all(end.is_number and end.is_real for end in (self.lower, self.upper)) and self.lower < self.upper):
+            raise Error(f"An Interval needs finite numbers with lo < hi, not lo = {lo} and hi = {hi}. {fix}")
+        super().__init__(d)
+
+    def __repr__(self) -> str:
+        return f"Interval({self.lower}, {self.upper}{f', {self.d}' * bool(self.d)})"
+
+
+class Simplex(Continuous):
+    """`d` probabilities. Terms and data have `d` entries, and derivatives are taken in the first `d` − 1."""
+
+    lower, upper = sp.S.Zero, sp.S.One
+
+    def __init__(self, d: int) -> None:
+        super().__init__(_integer(d, "The number of probabilities d", 2, MAX_DIMENSION))
+
+    @property
+    def neutral(self) -> sp.Expr:
+        return sp.Rational(1, len(self.xs))
+
+    @property
+    def free_xs(self) -> tuple[Coordinate, ...]:
+        return self.xs[:-1]
+
+    def in_free_coordinates(self, expr: Any) -> Any:
+        return expr.subs(self.xs[-1], 1 - sp.Add(*self.free_xs))
 
 
 class Torus(Continuous):

@@ -10,7 +10,8 @@ import sympy as sp
 from dmmc.calculus.budget import within_budget
 from dmmc.calculus.integrals import agree, antiderivative, is_tame, shortest
 from dmmc.language.numeric import evaluate
-from dmmc.language.spaces import Continuous
+from dmmc.language.probing import probe_points
+from dmmc.language.spaces import Continuous, Simplex
 from dmmc.language.symbols import Coordinate, t
 from dmmc.laws.base import NoMatch
 
@@ -25,10 +26,14 @@ class Change(NamedTuple):
     inverse: sp.Expr
 
 
-def natural_coordinate(variance: sp.Expr, x: sp.Symbol, space: Continuous) -> Change:
+def natural_coordinate(variance: sp.Expr, x: sp.Symbol, space: Continuous, end_time: float) -> Change:
     """The change for a coordinate whose diagonal entry of D is `variance`. Constant factors are left out."""
+    if isinstance(space, Simplex):
+        raise NoMatch("")
+    if space.is_bounded and (logit := _logit(variance, x, space, end_time)) is not None:
+        return logit
     if variance == 0:
-        return Change(x, sp.log(x), sp.exp(Z)) if space.lower == 0 else Change(x, x, Z)
+        return Change(x, sp.log(x), sp.exp(Z)) if space.is_orthant else Change(x, x, Z)
     others = (t, *(other for other in space.xs if other != x))
     profile = sp.factor_terms(variance).as_independent(x, as_Add=False)[1]
     if profile.has(*others) and is_tame(profile):
@@ -36,7 +41,9 @@ def natural_coordinate(variance: sp.Expr, x: sp.Symbol, space: Continuous) -> Ch
     if profile.has(*others):
         raise NoMatch(f"the diffusion of {x} is not a function of time multiplied by one of {x} alone")
     magnitudes = np.geomspace(0.01, 10, 13)
-    points = {x: magnitudes if space.lower == 0 else np.concatenate([-magnitudes, magnitudes])}
+    points = {x: magnitudes if space.is_orthant else np.concatenate([-magnitudes, magnitudes])}
+    if space.is_bounded:
+        points = {x: np.linspace(float(space.lower), float(space.upper), 16)[1:-1]}
     slope = shortest(1 / sp.sqrt(profile))
     slope = slope.replace(
         sp.Abs, lambda u: u * int(np.sign(evaluate(u, points)[0])) if _one_sign(u, points) else sp.Abs(u)
@@ -47,10 +54,20 @@ def natural_coordinate(variance: sp.Expr, x: sp.Symbol, space: Continuous) -> Ch
     forward = min(forward, _as_one_logarithm(forward), key=lambda form: form.count(x))
     for inverse in _inverses(forward, x):
         line = {Z: np.linspace(-9.5, 9.5, 20)}
-        inside = np.all(evaluate(inverse, line) > float(space.lower))
+        inside = np.all((evaluate(inverse, line) > float(space.lower)) & (evaluate(inverse, line) < float(space.upper)))
         if inside and agree(forward.subs(x, inverse), Z, line) and agree(inverse.subs(Z, forward), x, points):
             return Change(x, forward, inverse)
     raise NoMatch(f"z = {forward} does not map {space} onto the real line, with an inverse in closed form")
+
+
+def _logit(variance: sp.Expr, x: sp.Symbol, space: Continuous, end_time: float) -> Change | None:
+    """The log odds, if √D ∝ (x − lo)(hi − x). Written out, it has the same scale on every interval."""
+    below, above = x - space.lower, space.upper - x
+    ratio = variance / (below * above) ** 2
+    points = {symbol: values[:64] for symbol, values in probe_points(space, end_time).items()}
+    if not agree(ratio, ratio.xreplace({x: space.neutral}), points):
+        return None
+    return Change(x, sp.log(below) - sp.log(above), space.lower + (space.upper - space.lower) / (1 + sp.exp(-Z)))
 
 
 def _one_sign(expr: sp.Expr, points: dict[sp.Symbol, np.ndarray]) -> bool:

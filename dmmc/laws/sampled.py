@@ -67,4 +67,4 @@ class SampledLaw(Transition):
         return Reference(rule, definition, formulas=[formula])
 
     def _from_neutral(self) -> str:
-        return f"its law at the horizon from x = {int(self.space.lower == 0)}"
+        return f"its law at the horizon from x = {self.space.neutral}"

@@ -10,6 +10,7 @@ import sympy as sp
 from dmmc.calculus.integrals import antiderivative, shortest
 from dmmc.jumps.measure import JumpMeasure
 from dmmc.language.generator import Generator
+from dmmc.language.spaces import Simplex
 from dmmc.language.symbols import t
 
 _MAX_INVERTED = 3
@@ -37,6 +38,8 @@ def stationary_law(generator: Generator, jumps: JumpMeasure) -> Stationary | Non
     space, probes = jumps.space, jumps.probes
     if space.period and jumps.is_invariant and not jumps.depends_on_state(generator.drift, generator.diffusion):
         return Stationary("every point of the torus is alike", sp.ImmutableMatrix.zeros(len(space.xs), 1), sp.S.Zero)
+    if isinstance(space, Simplex):
+        return None
     moves = any(entry != 0 for entry in (*generator.drift, *generator.diffusion))
     found = [_balanced_motion(generator, jumps)] * moves + [_balanced_jumps(generator, jumps)] * (generator.jump != 0)
     laws = [law for law in found if law is not None]
@@ -49,6 +52,8 @@ def stationary_law(generator: Generator, jumps: JumpMeasure) -> Stationary | Non
         return _tabulated(law, jumps)
     if law.log_density is None:
         return None
+    if space.is_bounded:
+        return law if law.is_uniform else None
     if space.period:
         shifted = (law.log_density.subs(x, x + space.period) for x in space.xs)
         return law if all(_same(law.log_density, other, jumps) for other in shifted) else None
@@ -85,7 +90,7 @@ def _balanced_motion(generator: Generator, jumps: JumpMeasure) -> Stationary | N
     if not all(_same(score[i].diff(xs[j]), score[j].diff(xs[i]), jumps) for i in range(len(xs)) for j in range(i)):
         return None
     # A line integral along the axes, each from the neutral state.
-    neutral, points = sp.Integer(jumps.space.lower == 0), {x: probes.states[x][:16, 0] for x in xs}
+    neutral, points = jumps.space.neutral, {x: probes.states[x][:16, 0] for x in xs}
     log_density: sp.Expr | None = sp.S.Zero
     for i, x in enumerate(xs):
         leg = antiderivative(score[i].xreplace(dict.fromkeys(xs[i + 1 :], neutral)), x, points)
@@ -101,7 +106,7 @@ def _balanced_jumps(generator: Generator, jumps: JumpMeasure) -> Stationary | No
     space, probes, rate = jumps.space, jumps.probes, generator.jump
     if rate.has(sp.DiracDelta) or jumps.is_invariant:
         return None
-    neutral = [sp.Integer(space.lower == 0)] * len(space.xs)
+    neutral = [space.neutral] * len(space.xs)
 
     def between(source: list[sp.Expr], target: list[sp.Expr]) -> sp.Expr:
         return rate.xreplace(dict(zip((*space.xs, *space.ys), (*source, *target), strict=True)))
@@ -124,7 +129,9 @@ def _tabulated(law: Stationary, jumps: JumpMeasure) -> Stationary | None:
     space, (x,) = jumps.space, jumps.space.xs
     even = np.linspace(-1, 1, _GRID + 1)
     grid = float(space.period) * (even + 1) / 2 if space.period else np.sinh(24 * even) / 100
-    grid = np.exp(60 * even) if space.lower == 0 else grid
+    grid = np.exp(60 * even) if space.is_orthant else grid
+    if space.is_bounded:
+        grid = float(space.lower) + float(space.upper - space.lower) / (1 + np.exp(-25 * even))
     middles, widths = (grid[1:] + grid[:-1]) / 2, np.diff(grid)
     with np.errstate(all="ignore"):
         rises = np.broadcast_to(jumps.probes.values(law.score[0], {x: middles}), middles.shape) * widths
@@ -134,7 +141,11 @@ def _tabulated(law: Stationary, jumps: JumpMeasure) -> Stationary | None:
             logs = jumps.probes.values(law.log_density, {x: grid})
         logs = np.nan_to_num(logs, nan=-np.inf, neginf=-np.inf)
         masses = np.exp((logs[1:] + logs[:-1]) / 2 - logs.max()) * widths
-    closes = abs(logs[-1] - logs[0]) < 1e-4 if space.period else masses[[0, -1]].sum() < 1e-8 * masses.sum()
+    closes = (
+        abs(logs[-1] - logs[0]) < 1e-4
+        if space.period
+        else masses[[0, -1]].sum() < (1e-6 if space.is_bounded else 1e-8) * masses.sum()
+    )
     if not (closes and 0 < masses.sum() < np.inf):
         return None
     shares = np.append(0, masses.cumsum()) / masses.sum()

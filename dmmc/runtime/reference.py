@@ -80,8 +80,12 @@ class Reference:
         if site.period:
             x = x % site.period
         inside = (x >= 0) & (x < site.states) & (x % 1 == 0) if site.states else x > site.lower
+        if site.is_bounded:
+            inside = (x >= site.lower) & (x <= site.upper)
+        if site.simplex:
+            inside = inside.all(-1) & ((x.sum(-1) - 1).abs() < 1e-4)
         if not inside.all():
-            raise Error(f"reference drew {x[~inside][0].item()}, outside {site.space}. Give a law on that space.")
+            raise Error(f"reference drew {x[~inside][0].tolist()}, outside {site.space}. Give a law on that space.")
         x = x.to(layout.dtype).to(layout.device)
         if layout.mask is None or layout.known is None:
             return x
@@ -109,9 +113,17 @@ class Reference:
             self._memories[time] = self._measured_memory(time)
         return self._memories[time]
 
+    def _far_starts(self) -> list[Any]:
+        site = self._site
+        if site.simplex:
+            return list(np.eye(site.d or 1))
+        if site.period:
+            return [site.period * share for share in (0, 0.3, 0.55, 0.8)]
+        return [site.lower, site.upper] if site.is_bounded else [1 / math.e, math.e] if site.is_orthant else [-1.0, 1.0]
+
     def _measured_memory(self, time: float) -> float:
         """By histograms of each coordinate, whose bins have equal mass under the reference."""
-        site, layout, seed = self._site, self._trial(_MEMORY_DRAWS), torch.arange(3, device=_CPU)
+        layout, seed = self._trial(_MEMORY_DRAWS), torch.arange(3, device=_CPU)
         layout = layout._replace(dtype=torch.float32)
         reference = self._forward(layout, None, time, seed, "auto").view(_MEMORY_DRAWS, -1).numpy()
         edges = np.quantile(reference, np.arange(1, _MEMORY_BINS) / _MEMORY_BINS, axis=0).T
@@ -120,10 +132,13 @@ class Reference:
             bins = (np.searchsorted(cuts, column) for cuts, column in zip(edges, points.T, strict=True))
             return np.array([np.bincount(found, minlength=_MEMORY_BINS) for found in bins]) / len(points)
 
-        starts = [site.period * share for share in (0, 0.3, 0.55, 0.8)] if site.period else [-1.0, 1.0]
         worst, expected = 0.0, histograms(reference)
-        for start in map(math.exp, starts) if site.lower == 0 else starts:
-            given = {"x0": torch.full(layout.shape, start, dtype=layout.dtype, device=_CPU), "t": time, "seed": seed[2]}
+        for start in self._far_starts():
+            given = {
+                "x0": torch.tensor(start, dtype=layout.dtype, device=_CPU).expand(layout.shape).contiguous(),
+                "t": time,
+                "seed": seed[2],
+            }
             xt = self._launcher("corrupt", layout.sites, _CPU, given, {"xt": (layout.shape, layout.dtype)}, "auto")[
                 "xt"
             ]

@@ -14,13 +14,15 @@ import numpy as np
 import sympy as sp
 
 from dmmc.ir import functions as fn
-from dmmc.ir.matrix import Vector
+from dmmc.ir.matrix import Matrix, Vector
 from dmmc.ir.nodes import Dice, Node, lift, named
 from dmmc.ir.program import Site
 from dmmc.jumps.measure import Component
 from dmmc.jumps.probes import CUTOFF, dice_in
 from dmmc.jumps.shapes import sphere_area
+from dmmc.language.probing import Terms
 from dmmc.language.symbols import t, written_out
+from dmmc.language.walls import walls_of
 from dmmc.laws.sampled import SampledLaw
 from dmmc.lower.expressions import Lowering, parameter_nodes
 from dmmc.schemes.common import Clock
@@ -67,6 +69,13 @@ class Dynamics:
         self.end_time = generator.end_time
         near, nearer, last = (self._activity(self.end_time * (1 - gap)) for gap in (1e-9, 1e-12, 0))
         self.singular = not (np.isfinite(last) and nearer <= 1.2 * near + 1e-3)
+        terms = Terms(
+            self.space, written_out(generator.drift), written_out(generator.diffusion), generator.jump, self.end_time
+        )
+        self.walls = walls_of(terms, self.space)
+        # Small jumps that stand in as a diffusion meet the walls too.
+        noisy = (wall for wall in self.walls if wall.reflects or self.jumps.singulars)
+        self.reflecting = list(noisy) if site.is_bounded else []
         self.clock = Clock(self.end_time, self.end_time * (_BEFORE_THE_END if self.singular else 1))
         # Powers of a tiny cutoff, and rates near a pole, are past float32.
         self.wide = bool(self.jumps.singulars) or self.singular
@@ -78,7 +87,10 @@ class Dynamics:
         sizes = np.resize([0.5, -0.5, 1, -1, 1.5, -1.5], count)
         if self.space.period:
             sizes = float(self.space.period) * (np.arange(count) + 0.5) / count
-        return {x: random.permutation(np.abs(sizes) if self.space.lower == 0 else sizes) for x in self.xs}
+        if (site := self.sites.site).is_bounded:
+            sizes = site.lower + (site.upper - site.lower) * (np.arange(count) + 0.5) / count
+        states = np.array([random.permutation(np.abs(sizes) if site.is_orthant else sizes) for _ in self.xs])
+        return dict(zip(self.xs, states / states.sum(axis=0) if site.simplex else states, strict=True))
 
     def typical(self, expr: sp.Expr, times: Any) -> np.ndarray:
         """The mean of |`expr`| over the typical states, at each of `times`."""
@@ -94,7 +106,7 @@ class Dynamics:
     @functools.cached_property
     def logarithmic(self) -> tuple[bool, ...]:
         """Whether each coordinate moves in log x: it does if its drift and noise vanish like x at the wall."""
-        if self.space.lower != 0:
+        if not self.space.is_orthant:
             return (False,) * self.size
 
         def bounded(ratio: sp.Expr, x: sp.Symbol) -> bool:
@@ -129,7 +141,9 @@ class Dynamics:
         ]
 
     def divergence(self, field: Sequence[sp.Expr]) -> sp.Expr:
-        return sp.Add(*(entry.diff(x) for entry, x in zip(field, self.xs, strict=True)))
+        """On a simplex it is taken in the free coordinates, each of which moves against the last."""
+        along = [entry.diff(x) for entry, x in zip(field, self.xs, strict=True)]
+        return sp.Add(*along, *(-entry.diff(self.xs[-1]) for entry in field if self.sites.site.simplex))
 
     @functools.cached_property
     def stiffness(self) -> sp.Expr:
@@ -147,12 +161,21 @@ class Dynamics:
         ]
         return sp.Max(*rows, evaluate=False).replace(sp.DiracDelta, lambda *_: sp.S.Zero)
 
-    def stepped(self, x: Vector, increments: Vector) -> Vector:
-        """Moves by `increments` in the step coordinates. A step through a wall is mirrored back."""
+    def stepped(self, x: Vector, increments: Vector, noise: Matrix) -> Vector:
+        """Moves by `increments` in the step coordinates. A step through a wall is mirrored back.
+
+        It comes back along D·normal, the one direction with no flux along the wall, which the reversal shares.
+        """
         moved = []
         for value, increment, logarithmic in zip(x, increments, self.logarithmic, strict=True):
             new = value * fn.exp(increment) if logarithmic else value + increment
-            moved.append(new if logarithmic or self.space.lower != 0 else fn.where(fn.equal(new, 0.0), value, abs(new)))
+            moved.append(
+                new if logarithmic or not self.space.is_orthant else fn.where(fn.equal(new, 0.0), value, abs(new))
+            )
+        for wall in self.reflecting if not noise.is_diagonal() else ():
+            i, beyond = wall.axis, moved[wall.axis] - float(wall.place)
+            push = fn.where((wall.inward * beyond < 0) & (noise[i, i] > 0), 2 * beyond / noise[i, i], 0.0)
+            moved = [value - push * noise[j, i] for j, value in enumerate(moved)]
         return self.sites.wrapped(tuple(moved))
 
     def jumped(self, x: Vector, z: Vector) -> Vector:

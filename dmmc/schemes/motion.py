@@ -5,11 +5,14 @@ from __future__ import annotations
 import sympy as sp
 
 from dmmc.ir import functions as fn
+from dmmc.ir.gradient import gradient
 from dmmc.ir.kernel import Kernel
 from dmmc.ir.matrix import Matrix, Vector, plus
-from dmmc.ir.nodes import Dice, Node, named
+from dmmc.ir.nodes import Dice, Node, lift, named
 from dmmc.schemes.common import MASK, loss_outputs, row_output
 from dmmc.schemes.dynamics import Dynamics
+
+_LAYER = 0.1  # of the width
 
 
 def training_cutoff(dynamics: Dynamics) -> Node:
@@ -37,9 +40,12 @@ def motion_loss(dynamics: Dynamics) -> Kernel:
     divergence = [dynamics.divergence(diffusion.row(i)) for i in range(size)]
     gain = dynamics.divergence([entry / 2 - drift for entry, drift in zip(divergence, dynamics.drift, strict=True)])
     linear = plus((0.5 * entry for entry in times_diffusion(score)), values.each(divergence))
-    integrand = (
-        _dot(linear, score) + _dot(times_diffusion(sites.load("probe")), bend) + named("gain", values(gain), "L*1")
-    )
+    inner = _dot(linear, score) + _dot(times_diffusion(sites.load("probe")), bend)
+    if dynamics.reflecting:
+        taper = _taper(dynamics)
+        slopes = gradient(taper, lift(1.0), sites.buffer("xt"), tuple(map(lift, range(size))))
+        inner = taper * inner + _dot(slopes, times_diffusion(score))
+    integrand = inner + named("gain", values(gain), "L*1")
     return Kernel(
         "motion_loss",
         "The density-free form of drift and diffusion per site, and its gradient.",
@@ -48,6 +54,20 @@ def motion_loss(dynamics: Dynamics) -> Kernel:
         MASK,
         wide_rows=dynamics.wide,
     )
+
+
+def _taper(dynamics: Dynamics) -> Node:
+    """A weight h on the error in the score, which vanishes on reflecting walls and so leaves no term there.
+
+    ½ h s·Ds + ∇·(hDs) has the exact score as its minimiser. Across a layer h has the mean 1, so its value differs from
+    the unweighted one by the square of the layer's width, where the density is smooth.
+    """
+    space, x, taper = dynamics.space, dynamics.sites.load("xt"), lift(1.0)
+    layer = 2 * _LAYER * float(space.neutral - space.lower)
+    for wall in dynamics.reflecting:
+        depth = (x[wall.axis] - float(wall.place)) * (wall.inward / layer)
+        taper *= fn.where(depth < 1, depth * (4 - 3 * depth), 1.0)
+    return named("taper", taper)
 
 
 def motion_step(dynamics: Dynamics) -> Kernel:
@@ -59,12 +79,12 @@ def motion_step(dynamics: Dynamics) -> Kernel:
     reversed_drift = [dynamics.divergence(dynamics.diffusion.row(i)) - dynamics.drift[i] for i in range(size)]
     pull = noise(Matrix.diagonal(values.each(dynamics.stretches))(sites.load("out")))
     moves = tuple(step * entry for entry in plus(values.each(dynamics.in_step_coordinates(reversed_drift)), pull))
-    if _is_superlinear(dynamics):
+    if not dynamics.space.is_bounded and _is_superlinear(dynamics):
         reaches = (1 + fn.sqrt(abs(a)) + 4 * fn.sqrt(step * b) for a, b in zip(x, noise.pivots(), strict=True))
         moves = tuple(map(_tamed, moves, reaches))
     spread = named("spread", fn.where(clock.s > 0, fn.sqrt(step), 0.0))
     xs = dynamics.stepped(
-        x, plus(moves, (spread * entry for entry in noise.cholesky()(tuple(dice.normal() for _ in x))))
+        x, plus(moves, (spread * entry for entry in noise.cholesky()(tuple(dice.normal() for _ in x)))), noise
     )
     return Kernel(
         "step",

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 import sympy as sp
 
@@ -11,38 +14,63 @@ from dmmc.ir.kernel import Kernel
 from dmmc.ir.nodes import Buffer, Dice, Level, lift
 from dmmc.ir.ops import Kind
 from dmmc.ir.program import Choices, Pace, Program, Site
+from dmmc.language.probing import refuse_where
+from dmmc.laws.images import ImagesLaw
 from dmmc.laws.levy import LevyLaw
 from dmmc.laws.sampled import SampledLaw
+from dmmc.laws.square_root import SquareRootLaw
 from dmmc.laws.stationary import Stationary
+from dmmc.laws.wright_fisher import JacobiLaw, WrightFisherLaw
 from dmmc.lower.functions import FUNCTIONS, interpolated
+from dmmc.schemes.bounded import BoundedScheme, held
 from dmmc.schemes.common import MASK, row_output
 from dmmc.schemes.dynamics import Dynamics, select
+from dmmc.schemes.images import ImagesScheme
 from dmmc.schemes.levy import levy_noising
 from dmmc.schemes.motion import motion_loss, motion_step, sampling_cutoff, training_cutoff
 from dmmc.schemes.proposals import Proposals
 from dmmc.schemes.simulation import simulated_noising
+from dmmc.schemes.square_root import SquareRootScheme
 from dmmc.schemes.times import first_time, mesh, time_kernel
 from dmmc.schemes.weighted import jump_loss, jump_pick
+from dmmc.schemes.wright_fisher import JacobiScheme, WrightFisherScheme
 
 _FIRST_NOISE, _FIRST_JUMPS = 3e-3, 1e-3
+_FULL_VARIANCE = 4
 _STEPS_PER_PROGRESS, _MOST_STEPS = 64, 2**14
+_SCHEMES: dict[type, Callable[..., BoundedScheme]] = {
+    ImagesLaw: ImagesScheme,
+    JacobiLaw: JacobiScheme,
+    SquareRootLaw: SquareRootScheme,
+    WrightFisherLaw: WrightFisherScheme,
+}
 
 
 def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
-    has_jumps = bool(law.jumps.components)
+    site, has_jumps = replace(site, closed=site.is_bounded), bool(law.jumps.components)
+    exact = {k.name: k for k in _SCHEMES[type(law)](law, site).kernels()} if type(law) in _SCHEMES else {}
     predictions, objectives = (
         (["potential"], ["logistic", "density_free"]) if has_jumps else (["score", "potential"], ["density_free"])
     )
     kind = "a process that jumps on a continuous space" if has_jumps else "a diffusion with no transition density"
+    if "loss" in exact:
+        objectives, kind = ["incoming", *objectives], "a diffusion whose law is not Gaussian"
     predict, objective = choices.settled(predictions, objectives, kind)
     if choices.t_min == 0:
         raise Error("t_min must be above 0, where x_t is the data itself. Leave it out for the default.")
 
     dynamics = Dynamics(law, site)
-    kernels = [levy_noising(law, dynamics) if isinstance(law, LevyLaw) else simulated_noising(dynamics)]
+    kernels = list(exact.values())
+    if not exact:
+        kernels = [levy_noising(law, dynamics) if isinstance(law, LevyLaw) else simulated_noising(dynamics)]
+    if not has_jumps:
+        _refuse_absorption(dynamics)
+    if site.is_bounded or isinstance(law, SquareRootLaw):
+        kernels.append(_wall_powers(dynamics))
     kernels += _sketch_kernels(dynamics, law.stationary)
     if dynamics.moves:
-        kernels += [motion_loss(dynamics), motion_step(dynamics)]
+        kernels += [motion_loss(dynamics)] if objective != "incoming" else []
+        kernels += [] if exact else [motion_step(dynamics)]
     if has_jumps:
         proposals, clock = Proposals(dynamics), dynamics.clock
         propose = proposals.kernel(
@@ -57,24 +85,46 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
             jump_loss(objective, endless=bool(law.jumps.singulars), symmetric=outgoing == incoming),
             jump_pick(dynamics.sites, clock, choices.proposals),
         ]
-    t_min, pace, timing = _times(dynamics, choices.t_min)
+    t_min, pace, timing = _times(dynamics, choices.t_min, isinstance(law, ImagesLaw))
     named = {kernel.name: kernel for kernel in (*kernels, timing)}
     return Program(site, predict, dynamics.end_time, t_min, named, pace, (), objective, choices.proposals)
 
 
+def _refuse_absorption(dynamics: Dynamics) -> None:
+    for wall in dynamics.walls:
+        refuse_where(
+            wall.absorbs & wall.absorbs.all(),
+            f"The process reaches a wall of {dynamics.space} and stays there{{at}}, so x_t has no density. Add a drift "
+            "that points inward at that wall.",
+            dynamics.xs[wall.axis],
+            wall.points,
+        )
+
+
+def _wall_powers(dynamics: Dynamics) -> Kernel:
+    """Near a wall every marginal is in proportion to gap^power, so a network's score needs that pole."""
+    powers = np.zeros((2, dynamics.size))
+    for wall in dynamics.walls:
+        if np.allclose(wall.order, 1, atol=1e-3):
+            powers[int(wall.inward < 0), wall.axis] = np.median(wall.power).round(5)
+    outputs = (row_output("powers", held("powers", powers.ravel())),)
+    return Kernel("walls", "The density's power of the distance to each lower wall, then each upper one.", outputs)
+
+
 def _sketch_kernels(dynamics: Dynamics, stationary: Stationary | None) -> list[Kernel]:
     """To and from the coordinate that data is sketched in. On the line it is asinh x, which draws in heavy tails."""
-    sites, dice, period = dynamics.sites, Dice(), dynamics.sites.site.period
-    there, back = (fn.log, fn.exp) if sites.site.lower == 0 else (FUNCTIONS[sp.asinh], FUNCTIONS[sp.sinh])
+    sites, dice, site = dynamics.sites, Dice(), dynamics.sites.site
+    there, back = (fn.log, fn.exp) if site.is_orthant else (FUNCTIONS[sp.asinh], FUNCTIONS[sp.sinh])
+    low, width = (site.lower, site.upper - site.lower) if site.is_bounded else (0.0, site.period)
     x0, origin = sites.load("x0"), sites.load("origin")
-    neutral = (lift(float(sites.site.lower == 0)),) * sites.size
+    neutral = (lift(float(dynamics.space.neutral)),) * sites.size
     if stationary is not None and stationary.is_uniform:
-        neutral = tuple(period * dice.uniform() for _ in x0)
+        neutral = tuple(low + width * dice.uniform() for _ in x0)
     elif stationary is not None and stationary.grid is not None and stationary.shares is not None:
         neutral = (interpolated(dice.uniform(), stationary.shares, stationary.grid),)
     informed = Buffer("informed", Kind.FLOAT, Level.CONSTANT)[0] > 0
-    start = sites.wrapped(select(informed, origin if period else tuple(map(back, origin)), neutral))
-    natural = x0 if period else tuple(map(there, x0))
+    start = sites.wrapped(select(informed, origin if width else tuple(map(back, origin)), neutral))
+    natural = x0 if width else tuple(map(there, x0))
     return [
         Kernel(
             "natural",
@@ -93,7 +143,7 @@ def _sketch_kernels(dynamics: Dynamics, stationary: Stationary | None) -> list[K
     ]
 
 
-def _times(dynamics: Dynamics, t_min: float | None) -> tuple[float, Pace, Kernel]:
+def _times(dynamics: Dynamics, t_min: float | None, saturates: bool) -> tuple[float, Pace, Kernel]:
     """Both choices follow how far a typical site has spread, and how many jumps and relaxations it has been through."""
     times = mesh(dynamics.end_time, dynamics.singular)
     times = times[times <= dynamics.clock.last_time]
@@ -103,8 +153,13 @@ def _times(dynamics: Dynamics, t_min: float | None) -> tuple[float, Pace, Kernel
         return np.cumsum(dynamics.typical(rate, middles) * widths)
 
     jumps, unit = dynamics.jumps, float(dynamics.space.period or 1)
+    if (site := dynamics.sites.site).is_bounded or saturates:
+        unit = (site.period / 2 or site.upper - site.lower) / 4  # about the spread of data
     declared = [dynamics.declared.diffusion[i, i] / stretch**2 for i, stretch in enumerate(dynamics.stretches)]
     variance = np.max([so_far(entry) for entry in declared], axis=0) / unit**2
+    if saturates:
+        # Once a law is uniform, more noise changes nothing.
+        variance = -_FULL_VARIANCE * np.expm1(-variance / _FULL_VARIANCE)
     spread, every, finite, relaxed = np.sqrt(variance), 0 * times, 0 * times, so_far(dynamics.stiffness)
     for component in jumps.components:
         count = component.efficiency * so_far(component.rate)  # of a singular one, the jumps past size 1

@@ -22,6 +22,8 @@ from dmmc.schemes.dynamics import Dynamics, select
 LEAST_STEPS = 128
 _MOST_CHANGE = 0.1
 _MOST_STEPS_FOR_NOISE = 1024
+# Between reflecting walls, the noise of a step then spans a twentieth of the width.
+_WALL_UNREST = 20
 
 
 def simulated_noising(dynamics: Dynamics) -> Kernel:
@@ -76,6 +78,8 @@ def _longest_step(dynamics: Dynamics, x: Vector, start: Node, end: Node, cutoff:
     for i, (coordinate, stretch) in enumerate(zip(dynamics.xs, dynamics.stretches, strict=True)):
         if (variance := dynamics.noise[i, i]).has(coordinate):
             unrest += values((variance.diff(coordinate) * stretch) ** 2) / (values(variance) + 1e-30)
+        if dynamics.reflecting:
+            unrest += _WALL_UNREST / float(dynamics.space.upper - dynamics.space.lower) ** 2 * values(variance)
     rate = values(dynamics.stiffness) + fn.minimum(2 * unrest, _MOST_CHANGE * _MOST_STEPS_FOR_NOISE / end) * (
         not unrest.equals(0)
     )
@@ -84,10 +88,11 @@ def _longest_step(dynamics: Dynamics, x: Vector, start: Node, end: Node, cutoff:
 
 def _moved(dynamics: Dynamics, x: Vector, time: Node, step: Node, cutoff: Node, dice: Dice) -> Vector:
     values, drift = dynamics.at(x, time, cutoff, dice), dynamics.in_step_coordinates(list(dynamics.drift))
-    root = Matrix(dynamics.size, lambda i, j: values(dynamics.noise[i, j])).cholesky()
+    diffusion = Matrix(dynamics.size, lambda i, j: values(dynamics.noise[i, j]))
+    root = diffusion.cholesky()
     noise = tuple(named("noise", fn.sqrt(step) * entry) for entry in root(tuple(dice.normal() for _ in x)))
     slopes = values.each(drift)
-    guess = dynamics.stepped(x, plus(noise, (step * slope for slope in slopes)))
+    guess = dynamics.stepped(x, plus(noise, (step * slope for slope in slopes)), diffusion)
     later = dynamics.at(guess, time, cutoff, dice).each(drift)
     means = (a if a is b else 0.5 * (a + b) for a, b in zip(slopes, later, strict=True))
-    return dynamics.stepped(x, plus(noise, (step * slope for slope in means)))
+    return dynamics.stepped(x, plus(noise, (step * slope for slope in means)), diffusion)

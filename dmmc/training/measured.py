@@ -17,6 +17,26 @@ _HARMONICS = 4
 _HEAVY_REACH = 12
 
 
+class Times:
+    """The times at which noised data is measured, evenly spaced in log t."""
+
+    def __init__(self, model: Model) -> None:
+        self.first, self.span = math.log(model.t_min), math.log(model.program.pace.times[-1] / model.t_min)
+        self.grid = [min(math.exp(self.first + self.span * k / (_TIMES - 1)), model.horizon) for k in range(_TIMES)]
+
+    def look_up(self, profile: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        """The time on a logarithmic scale, and `profile` there, which has a row for each time of the grid."""
+        share = ((t.log() - self.first) / self.span).clamp(0, 1)
+        below = (share * (_TIMES - 1)).long().clamp(max=_TIMES - 2)
+        between = (share * (_TIMES - 1) - below)[:, None].to(profile.dtype)
+        return (share - 1) * self.span, profile[below].lerp(profile[below + 1], between)
+
+
+def noised(model: Model, x0: Tensor, time: float, seed: int = 0) -> Tensor:
+    given, sites = {"x0": x0, "t": time, "seed": torch.tensor(seed)}, inputs.site_shape(x0.shape, model.site, "data")
+    return model.launch("corrupt", sites, x0.device, given, {"xt": (x0.shape, x0.dtype)}, "auto")["xt"]
+
+
 class MeasuredBaseline(nn.Module):
     """Takes each number to be independent, about the centre and spread that noised data has at that time.
 
@@ -34,21 +54,15 @@ class MeasuredBaseline(nn.Module):
             model.predict == "potential",
             "pick" in model.program.kernels,
         )
-        self.first, self.span = math.log(model.t_min), math.log(model.program.pace.times[-1] / model.t_min)
+        self.times = Times(model)
         numbers = samples[0].numel()
         self.size = numbers * (2 * _HARMONICS if self.site.period else 1)
         self.outputs = 1 if self.is_potential else numbers
         generator = torch.Generator().manual_seed(0)
         x0 = samples.cpu()[torch.randint(len(samples), (_DRAWS,), generator=generator)].double()
         rows, reach = [], 0.0
-        for level in torch.linspace(0, 1, _TIMES).tolist():
-            time = min(math.exp(self.first + level * self.span), model.horizon)
-            given, sites = (
-                {"x0": x0, "t": time, "seed": torch.tensor(0)},
-                inputs.site_shape(x0.shape, self.site, "data"),
-            )
-            xt = model.launch("corrupt", sites, x0.device, given, {"xt": (x0.shape, x0.dtype)}, "auto")["xt"]
-            cloud = self._natural(xt)
+        for time in self.times.grid:
+            cloud = self._natural(noised(model, x0, time))
             centre, spread = bulk_of(cloud)
             rows.append(torch.cat([centre, spread.log()]))
             reach = max(reach, float(((cloud - centre) / spread).abs().amax(0).median()))
@@ -57,11 +71,10 @@ class MeasuredBaseline(nn.Module):
 
     def _natural(self, x: Tensor) -> Tensor:
         flat = x.reshape(len(x), math.prod(x.shape[1:])).to(inputs.working_type(x))
-        return flat.log() if self.site.lower == 0 else flat
+        return flat.log() if self.site.is_orthant else flat
 
     def forward(self, x: Tensor, t: inputs.Time) -> View:
-        share = ((inputs.network_time(t, x).log() - self.first) / self.span).clamp(0, 1)
-        u, level = self._natural(x), (share - 1) * self.span
+        u, (level, measured) = self._natural(x), self.times.look_up(self.profile, inputs.network_time(t, x))
         if self.site.period:
             turn = 2 * math.pi / self.site.period
             phases = (u[..., None] * (turn * torch.arange(1, _HARMONICS + 1, device=x.device))).flatten(1)
@@ -70,16 +83,14 @@ class MeasuredBaseline(nn.Module):
                 features, level, lambda found: found[:, 0] if self.is_potential else (turn * found).view(x.shape)
             )
 
-        below = (share * (_TIMES - 1)).long().clamp(max=_TIMES - 2)
-        between = (share * (_TIMES - 1) - below)[:, None].to(self.profile.dtype)
-        centre, log_spread = self.profile[below].lerp(self.profile[below + 1], between).chunk(2, dim=1)
+        centre, log_spread = measured.chunk(2, dim=1)
         scale = (-log_spread).exp()
         features = (u - centre) * scale
         if self.is_heavy:
             features = features.asinh()
 
         def corrected(found: Tensor) -> Tensor:
-            positive = self.site.lower == 0
+            positive = self.site.is_orthant
             if not self.is_potential:
                 score = (found - features) * scale
                 return ((score - 1) / u.exp() if positive else score).view(x.shape)

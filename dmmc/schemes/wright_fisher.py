@@ -1,0 +1,97 @@
+"""Kernels for Wright–Fisher noise. They work on groups of shares: a simplex is one, and an interval's coordinate two."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dmmc.ir import functions as fn
+from dmmc.ir.matrix import Vector
+from dmmc.ir.nodes import Dice, lift, named
+from dmmc.ir.program import Site
+from dmmc.laws.wright_fisher import JacobiLaw, WrightFisherLaw
+from dmmc.lower.lineages import lineages
+from dmmc.schemes.bounded import BoundedScheme, Density, Drawn, held, numbers, pulled
+from dmmc.schemes.common import MASK
+from dmmc.schemes.dynamics import select
+from dmmc.schemes.gamma_draws import dirichlet_mixture, noncentral_gamma, normalised, together
+from dmmc.schemes.jacobi_density import JacobiDensity
+
+# Before this the count of lineages, about 2/τ, is past the integers of float64.
+_EARLIEST = 1e-15
+
+
+class WrightFisherScheme(BoundedScheme):
+    def __init__(self, law: WrightFisherLaw | JacobiLaw, site: Site) -> None:
+        super().__init__(law, site)
+        self.values = [numbers(group) for group in ([law.weights] if site.simplex else law.weights)]
+        self.weights = [held("weights", group) for group in self.values]
+        self.taus = tuple(named("tau", entry) for entry in self.now.shift)
+
+    def groups(self, x: Vector) -> list[Vector]:
+        return [tuple(fn.maximum(share, 0.0) for share in x)]
+
+    def group_scores(self, score: Vector) -> list[Vector]:
+        return [score]
+
+    def state(self, groups: Sequence[Vector]) -> Vector:
+        return groups[0]
+
+    def noised(self, x0: Vector, dice: Dice) -> Drawn:
+        loops = [
+            dirichlet_mixture(weights, lineages(sum(values), fn.maximum(tau, _EARLIEST), dice), shares, dice)
+            for weights, values, tau, shares in zip(self.weights, self.values, self.taus, self.groups(x0), strict=True)
+        ]
+        rounds, logs = together(loops, MASK & (self.clock.t > 0) & self.sites.contains(x0))
+        return Drawn(self.state([normalised(group) for group in logs]), rounds)
+
+    def stepped(self, x: Vector, score: Vector, dice: Dice) -> Drawn:
+        """The backward drift is b + D∇log(φ/π). The first part is a forward step with a Poisson count of lineages.
+
+        That step has the exact mean, the exact behaviour at the walls, and leaves π as it is.
+        """
+        loops, means = [], []
+        for k, (shares, slopes) in enumerate(zip(self.groups(x), self.group_scores(score), strict=True)):
+            weights, total = self.weights[k], fn.total(self.weights[k])
+            growth = fn.minimum(0.5 * total * (self.taus[k] - self.then.shift[k]), 30.0)
+            scale = named("scale", fn.maximum(fn.expm1(growth) / total, 1e-150))
+            gains = [share * slope + 1 - weight for share, slope, weight in zip(shares, slopes, weights, strict=True)]
+            moved = [pulled(w, 2 * scale * (gain - w * fn.total(gains))) for w, gain in zip(shares, gains, strict=True)]
+            centres = [entry / (scale * fn.total(moved)) for entry in moved]
+            loops += [noncentral_gamma(weight, centre, dice) for weight, centre in zip(weights, centres, strict=True)]
+            means.append(tuple((a + centre) / (total + 1 / scale) for a, centre in zip(weights, centres, strict=True)))
+        rounds, logs = together(loops, MASK)
+        flat, size = tuple(log for (log,) in logs), len(self.weights[0])
+        drawn = [normalised(flat[start : start + size]) for start in range(0, len(flat), size)]
+        return Drawn(select(self.clock.s > 0, self.state(drawn), self.state(means)), rounds)
+
+
+class JacobiScheme(WrightFisherScheme):
+    @property
+    def width(self) -> float:
+        return self.site.upper - self.site.lower
+
+    def groups(self, x: Vector) -> list[Vector]:
+        gaps = ((value - self.site.lower, self.site.upper - value) for value in x)
+        return [tuple(fn.maximum(gap * (1 / self.width), 1e-300) for gap in pair) for pair in gaps]
+
+    def group_scores(self, score: Vector) -> list[Vector]:
+        return [(self.width * slope, lift(0.0)) for slope in score]
+
+    def state(self, groups: Sequence[Vector]) -> Vector:
+        lower, upper = self.site.lower, self.site.upper
+        return tuple(fn.where(low < high, lower + self.width * low, upper - self.width * high) for low, high in groups)
+
+    def density(self, xt: Vector, x0: Vector) -> Density:
+        here = self.groups(xt)
+        parts = [JacobiDensity(*part) for part in zip(self.values, here, self.groups(x0), self.taus, strict=True)]
+        rounds, sums = together([part.series() for part in parts], MASK)
+        values, scores = [], []
+        for i, (part, found) in enumerate(zip(parts, sums, strict=True)):
+            early, stationary = part.early(), part.log_stationary()
+            trusted, series, slope = part.from_series(found)
+            values.append(stationary + fn.where(trusted, series, early) - fn.log(self.width))
+            scores.append(self.slopes(stationary)[i] + fn.where(trusted, slope / self.width, self.slopes(early)[i]))
+        root = tuple(
+            self.width * fn.sqrt(rate * low * high) for rate, (low, high) in zip(self.now.forcing, here, strict=True)
+        )
+        return Density(fn.total(values), tuple(scores), root, self.taus, rounds)
