@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from dmmc.derivation import Derivation, derive
     from dmmc.errors import Error
     from dmmc.language.generator import Generator
-    from dmmc.language.spaces import Finite, Positive, Real, Torus
+    from dmmc.language.spaces import Finite, Interval, Positive, Real, Simplex, Torus
     from dmmc.language.symbols import Parameter, Table, t
     from dmmc.runtime.model import Model
     from dmmc.training.loop import fit
@@ -23,15 +23,15 @@ _HOMES = {
     "derivation": ["Derivation", "derive"],
     "errors": ["Error"],
     "language.generator": ["Generator"],
-    "language.spaces": ["Finite", "Positive", "Real", "Torus"],
+    "language.spaces": ["Finite", "Interval", "Positive", "Real", "Simplex", "Torus"],
     "language.symbols": ["Parameter", "Table", "t"],
     "runtime.model": ["Model"],
     "training.loop": ["fit"],
     "training.mlp": ["MLP"],
 }
 __all__ = [
-    "MLP", "Derivation", "Error", "Finite", "Generator", "Model", "Parameter", "Positive", "Real", "Table",
-    "Torus", "compile", "derive", "fit", "processes", "t",
+    "MLP", "Derivation", "Error", "Finite", "Generator", "Interval", "Model", "Parameter", "Positive", "Real",
+    "Simplex", "Table", "Torus", "compile", "derive", "fit", "processes", "t",
 ]  # fmt: skip
 
 

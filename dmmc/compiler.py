@@ -15,7 +15,7 @@ from sympy.core.function import AppliedUndef
 from dmmc.errors import Error
 from dmmc.ir.program import Choices, Program, Site
 from dmmc.language.generator import Generator
-from dmmc.language.spaces import Continuous, Finite, Space
+from dmmc.language.spaces import Continuous, Finite, Simplex, Space
 from dmmc.laws.base import Transition
 from dmmc.laws.gaussian import GaussianLaw
 from dmmc.laws.rules import transition_law
@@ -112,4 +112,5 @@ def _site(space: Space) -> Site:
     if isinstance(space, Finite):
         return Site(f"Finite({space.n})", states=space.n, reserved=space.reserved or ())
     assert isinstance(space, Continuous)
-    return Site(repr(space), space.d, float(space.lower), period=float(space.period))
+    lower, upper, period = map(float, (space.lower, space.upper, space.period))
+    return Site(repr(space), space.d, lower, period=period, upper=upper, simplex=isinstance(space, Simplex))

@@ -16,7 +16,7 @@ from dmmc.display import latex, spelling, terminal
 from dmmc.display.document import Block, Document, Equation, Paragraph, Section, Side
 from dmmc.display.notation import Notation
 from dmmc.language.exact import expressions
-from dmmc.language.spaces import Finite, Positive
+from dmmc.language.spaces import Finite, Interval, Positive, Simplex
 from dmmc.language.symbols import Parameter, Schedule, Table, t
 from dmmc.laws.base import Law, Statement
 
@@ -56,7 +56,7 @@ class _Writer:
         taken = {spelling.name(item.name).text for item in named}
         self.letters = {own: next((c for c in own + others if c not in taken), own) for own, others in _LETTERS.items()}
         self.f, self.g, self.u, self.h, self.phi, self.p = (
-            sp.Function(self.letters.get(name, name))(*self.space.xs) for name in [*"fguh", "phi_t", "p_t"]
+            sp.Function(self.letters.get(name, name))(*self.space.free_xs) for name in [*"fguh", "phi_t", "p_t"]
         )
 
     def generator(self) -> list[Block]:
@@ -176,7 +176,7 @@ class _Writer:
             self.equation("J", density_free),
             self.prose(
                 "It gives $𝔏 = ∫_0^T 𝔼 J dt + H(p_T) − H(p_0)$, where $H$ is the entropy"
-                + ", provided that no term arises at the wall" * isinstance(self.space, Positive)
+                + ", provided that no term arises at the wall" * isinstance(self.space, Positive | Interval | Simplex)
                 + "."
             ),
         ]
@@ -270,13 +270,17 @@ class _Writer:
     def _domain(self) -> str:
         if isinstance(self.space, Finite):
             return rf"\{{0, …, {self.space.n - 1}\}}"
+        if isinstance(self.space, Simplex):
+            return f"Δ^{{{len(self.space.free_xs)}}}"
         line = "(0, ∞)" if isinstance(self.space, Positive) else "ℝ"
+        if isinstance(self.space, Interval):
+            line = f"[{float(self.space.lower):g}, {float(self.space.upper):g}]"
         return line if self.space.d is None else f"{line}^{{{self.space.d}}}"
 
     def _is_translation_invariant(self) -> bool:
         shift = sp.Dummy(real=True)
         moved = self.declared.jump.xreplace({s: s + shift for s in self.space.xs + self.space.ys})
-        return not (moved.has(shift) or isinstance(self.space, Positive))
+        return not (moved.has(shift) or isinstance(self.space, Positive | Interval))
 
 
 def _entry_name(matrix: Statement, index: str) -> Statement:

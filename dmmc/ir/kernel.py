@@ -12,6 +12,8 @@ from dmmc.ir.ops import Kind
 from dmmc.ir.rounds import Rounds
 
 FAULT = "fault"
+# Whether the launch writes float64. It is known when a kernel is specialised.
+DOUBLE = Buffer("double", Kind.BOOL, Level.CONSTANT)[0]
 _ALWAYS = lift(True)
 
 
@@ -81,7 +83,9 @@ class Kernel:
             rounds=self.rounds and self.rounds.mapped(image),
         )
 
-    def specialised(self, outputs: Collection[str], given: Collection[str], shared: Collection[str]) -> Kernel:
+    def specialised(
+        self, outputs: Collection[str], given: Collection[str], shared: Collection[str], double: bool = False
+    ) -> Kernel:
         """The kernel for one kind of launch.
 
         It writes `outputs` alone, inputs that are not `given` take their defaults, and `shared` ones have one
@@ -89,6 +93,8 @@ class Kernel:
         """
 
         def rule(node: Node) -> Node:
+            if node is DOUBLE:
+                return lift(double)
             if node.op != "load" or node.data.data is not None:
                 return node
             if node.data.name not in given and node.data.default is not None:

@@ -22,6 +22,17 @@ class Site:
     states: int = 0
     reserved: tuple[int, ...] = ()
     period: float = 0.0
+    upper: float = math.inf
+    simplex: bool = False
+    closed: bool = False  # whether data may lie on a wall
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.upper < math.inf
+
+    @property
+    def is_orthant(self) -> bool:
+        return self.lower == 0 and not self.is_bounded
 
 
 @dataclass(frozen=True)

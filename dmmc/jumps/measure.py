@@ -61,7 +61,7 @@ class JumpMeasure:
         self.probes = Probes(generator.space, generator.end_time)
         self.zs = self.probes.zs
         options, failure = [], None
-        for chart in [Chart()] + [Chart(logarithmic=True)] * (self.space.lower == 0):
+        for chart in [Chart()] + [Chart(logarithmic=True)] * self.space.is_orthant:
             try:
                 terms = split(generator.jump, chart, self.probes)
                 options.append((chart, [self._component(term, chart) for term in terms]))

@@ -64,6 +64,7 @@ def split(jump: sp.Expr, chart: Chart, probes: Probes) -> list[Term]:
         displacement = tuple(sp.expand(chart.gap(x, end)) for x, end in zip(space.xs, ends, strict=True))
         density = rate.xreplace(targets) * sp.Mul(*map(chart.stretch, targets.values()))
         inside = [end > space.lower for end in ends if space.lower.is_finite]
+        inside += [end < space.upper for end in ends if space.is_bounded]
         free = tuple(z for _, y, z in axes if y not in landings)
         for factors in _products(density, free, probes):
             factors = [_plainest(f, chart, probes) for f in factors] + [test for test in inside if test != sp.true]
@@ -128,6 +129,6 @@ def _without_idle_state(factors: list[Any], probes: Probes) -> tuple[Any, ...]:
     xs = probes.space.xs
     if not any(factor.has(*xs) for factor in factors):
         return tuple(factors)
-    fixed = [factor.xreplace(dict.fromkeys(xs, sp.Integer(probes.space.lower == 0))) for factor in factors]
+    fixed = [factor.xreplace(dict.fromkeys(xs, probes.space.neutral)) for factor in factors]
     defined = not any(factor.has(sp.nan, sp.zoo) for factor in fixed)
     return tuple(fixed if defined and probes.equal(product(factors), product(fixed)) else factors)

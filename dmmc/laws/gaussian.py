@@ -25,7 +25,9 @@ class GaussianLaw(Transition):
         if any(kink.has(*space.xs) for kink in generator.drift.atoms(*KINKS)):
             raise NoMatch("the drift is not smooth, and so not affine")
         self.is_scalar = space.d is None
-        self.changes = [natural_coordinate(generator.diffusion[i, i], x, space) for i, x in enumerate(space.xs)]
+        self.changes = [
+            natural_coordinate(generator.diffusion[i, i], x, space, generator.end_time) for i, x in enumerate(space.xs)
+        ]
         self.is_image = any(change.forward != change.x for change in self.changes)
         self.flow = self._linear_flow(generator, space)
         self.rule = (

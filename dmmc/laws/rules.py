@@ -5,11 +5,14 @@ from __future__ import annotations
 from dmmc.language.generator import Generator
 from dmmc.laws.base import NoMatch, Reference, Transition
 from dmmc.laws.gaussian import GaussianLaw
+from dmmc.laws.images import ImagesLaw
 from dmmc.laws.levy import LevyLaw
 from dmmc.laws.simulated import SimulatedLaw
+from dmmc.laws.square_root import SquareRootLaw
 from dmmc.laws.target_rate import TargetRateLaw
+from dmmc.laws.wright_fisher import JacobiLaw, WrightFisherLaw
 
-RULES = (GaussianLaw, TargetRateLaw, LevyLaw, SimulatedLaw)
+RULES = (GaussianLaw, TargetRateLaw, ImagesLaw, SquareRootLaw, JacobiLaw, WrightFisherLaw, LevyLaw, SimulatedLaw)
 
 
 class UnknownLaw(Transition):

@@ -141,6 +141,11 @@ def narrowed(x: Tensor, dtype: torch.dtype, site: Site) -> Tensor:
     result = x.to(dtype)
     if dtype in HALVES and site.period:
         return result.masked_fill(result.float() >= site.period, 0)
+    if dtype in HALVES and site.is_bounded and x.dtype != dtype:
+        # Next to a wall, rounding goes inward.
+        walled = (result.float() <= site.lower) | (result.float() >= site.upper)
+        inward = result.detach().nextafter(result.new_tensor((site.lower + site.upper) / 2))
+        return torch.where(walled & (result != x), inward, result)
     if dtype == torch.float16:
         before, after = ((state > site.lower) & state.isfinite() for state in (x, result))
         if (before & ~after).any():
@@ -150,7 +155,7 @@ def narrowed(x: Tensor, dtype: torch.dtype, site: Site) -> Tensor:
 
 def state_type(dtype: torch.dtype, site: Site) -> torch.dtype:
     """What a kernel should write, for `narrowed` to make `dtype` of. bfloat16 has the range of float32."""
-    direct = dtype not in HALVES or (dtype == torch.bfloat16 and not site.period)
+    direct = dtype not in HALVES or (dtype == torch.bfloat16 and not site.period and not site.is_bounded)
     return dtype if direct else torch.float32
 
 

@@ -32,12 +32,13 @@ def variant_of(kernel: Kernel, inputs: Inputs, layouts: Layouts, per_row: bool =
     """A float, or a tensor with no axes, is one value for the whole batch."""
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
     shared = [name for name in inputs if name not in tensors or not tensors[name].ndim]
-    kernel = kernel.specialised(layouts, inputs, shared)
+    double = any(dtype == torch.float64 for _, dtype in layouts.values())
+    kernel = kernel.specialised(layouts, inputs, shared, double)
     dtypes = {name: _name(tensors[name].dtype) if name in tensors else "float64" for name in inputs}
     for output in kernel.outputs:
         summed = output.buffer.level == Level.CONSTANT
         dtypes[output.buffer.name] = "float64" if summed else _name(layouts[output.buffer.name][1])
-    wide = any(dtype == torch.float64 for _, dtype in layouts.values()) or any(
+    wide = double or any(
         dtypes[b.name] == "float64" for b in kernel.buffers() if b.level == Level.ROW and b.kind == Kind.FLOAT
     )
     return Variant(kernel, dtypes, "float64" if wide else "float32", per_row)

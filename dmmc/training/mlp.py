@@ -15,6 +15,7 @@ from dmmc.training.arguments import require_counts, require_model
 from dmmc.training.baselines import GaussianBaseline, TokenBaseline
 from dmmc.training.batches import Data
 from dmmc.training.measured import MeasuredBaseline
+from dmmc.training.walled import WalledBaseline
 
 MAX_SIZE = 1024
 # Ratios are read off a full transition matrix for each sample.
@@ -46,11 +47,13 @@ class MLP(nn.Module):
         self.site, self.sample_shape = model.site, samples.shape[1:]
 
         natural = _natural(model, samples)
-        self.baseline: TokenBaseline | GaussianBaseline | MeasuredBaseline
+        self.baseline: TokenBaseline | GaussianBaseline | MeasuredBaseline | WalledBaseline
         if model.site.states:
             self.baseline = TokenBaseline(model.launch, natural)
         elif "conditioning" in model.program.kernels and model.predict != "potential":
             self.baseline = GaussianBaseline(model.launch, natural)
+        elif "walls" in model.program.kernels:
+            self.baseline = WalledBaseline(model, samples)
         else:
             self.baseline = MeasuredBaseline(model, samples)
         if not model.site.states:
