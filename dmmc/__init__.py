@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from dmmc.errors import Error
     from dmmc.language.generator import Generator
     from dmmc.language.product import Product
-    from dmmc.language.spaces import Finite, Positive, Real, Torus
+    from dmmc.language.spaces import Counts, Finite, Interval, Positive, Real, Simplex, Torus
     from dmmc.language.symbols import Parameter, Table, t
     from dmmc.runtime.model import Model
     from dmmc.training.loop import fit
@@ -27,15 +27,15 @@ _HOMES = {
     "language.generator": ["Generator"],
     "checking.report": ["check"],
     "language.product": ["Product"],
-    "language.spaces": ["Finite", "Positive", "Real", "Torus"],
+    "language.spaces": ["Counts", "Finite", "Interval", "Positive", "Real", "Simplex", "Torus"],
     "language.symbols": ["Parameter", "Table", "t"],
     "runtime.model": ["Model"],
     "training.loop": ["fit"],
     "training.mlp": ["MLP"],
 }
 __all__ = [
-    "MLP", "Derivation", "Error", "Finite", "Generator", "Model", "Parameter", "Positive", "Real", "Table",
-    "Product", "Torus", "check", "compile", "derive", "fit", "processes", "t",
+    "MLP", "Counts", "Derivation", "Error", "Finite", "Generator", "Interval", "Model", "Parameter", "Positive",
+    "Product", "Real", "Simplex", "Table", "Torus", "check", "compile", "derive", "diag", "fit", "processes", "t",
 ]  # fmt: skip
 
 
