@@ -14,10 +14,11 @@ from dmmc.calculus.roots import Root, roots
 from dmmc.calculus.state_sum import StateSum
 from dmmc.language.exact import rational
 from dmmc.language.numeric import evaluate
-from dmmc.language.spaces import Finite
-from dmmc.language.symbols import Entry, t
+from dmmc.language.spaces import Discrete
+from dmmc.language.symbols import Entry, t, with_values
 
 _TESTS = (sp.KroneckerDelta, sp.Eq, sp.Ne)
+_PROBED_COUNTS = 2**16
 
 
 class _Special(NamedTuple):
@@ -29,7 +30,7 @@ class _Special(NamedTuple):
 
 
 class DiscreteKernel(Kernel):
-    def __init__(self, space: Finite, jump: sp.Expr) -> None:
+    def __init__(self, space: Discrete, jump: sp.Expr) -> None:
         for test in jump.atoms(*_TESTS):
             if test.args[0] - test.args[1] in (space.x - space.y, space.y - space.x):
                 jump = _assuming(jump, test, equal=False)
@@ -77,7 +78,7 @@ class DiscreteKernel(Kernel):
         return [Root(value, exists & self._is_state(value)) for value, exists in found]
 
     def _is_state(self, value: sp.Expr) -> Any:
-        return sp.And(value >= 0, value < self.n, sp.Eq(sp.floor(value), value))
+        return sp.And(value >= 0, self.n == sp.oo or value < self.n, sp.Eq(sp.floor(value), value))
 
     def _term(self, special: _Special, weight: sp.Expr) -> sp.Expr:
         state, exists, excess = special
@@ -92,18 +93,22 @@ class DiscreteKernel(Kernel):
         """`condition` as a range of x, if that is what it comes to on this space."""
         if condition in (sp.true, sp.false) or condition.has(t):
             return condition
-        holds = np.flatnonzero(evaluate(condition, {self.x: np.arange(self.n)}))
-        if len(holds) in (0, self.n):
+        bounded = self.n != sp.oo
+        if not bounded and any(abs(number) > _PROBED_COUNTS // 4 for number in with_values(condition).atoms(sp.Number)):
+            return condition
+        n = self.n if bounded else _PROBED_COUNTS
+        holds = np.flatnonzero(evaluate(condition, {self.x: np.arange(n)}))
+        if len(holds) in (0, n):
             return sp.S(bool(len(holds)))
         first, last = int(holds[0]), int(holds[-1])
         if condition.free_symbols != {self.x} or last - first >= len(holds):
             return condition
-        return sp.And(self.x >= first, sp.true if last == self.n - 1 else self.x <= last)
+        return sp.And(self.x >= first, sp.true if last == n - 1 else self.x <= last)
 
     def _sum(self, summand: sp.Expr, rates: sp.Basic) -> sp.Expr:
         """Σ over y ≠ x. Where the rates are finite at y = x, that term is subtracted and not skipped."""
         if not summand.has(self.y):
-            return (self.n - 1) * summand
+            return summand if summand == 0 else (self.n - 1) * summand
         y = sp.Dummy("y", integer=True, nonnegative=True)
         scale, shape = constant_and_rest(replaced(summand, {self.y: y}), y)
         limit = (y, 0, self.n - 1)
@@ -129,7 +134,7 @@ def _assuming(expr: sp.Expr, test: sp.Basic, *, equal: bool) -> sp.Expr:
 
 def _closed_if_simple(total: StateSum) -> sp.Expr:
     """A sum of known numbers is worth writing as one if it is a simple one, as a table's total of 1 is."""
-    if total.free_symbols or total.atoms(AppliedUndef):
+    if total.free_symbols or total.atoms(AppliedUndef) or total.limits[0][2] == sp.oo:
         return total
     if total.function.is_polynomial(*total.variables):
         return sp.summation(total.function, *total.limits)

@@ -18,6 +18,7 @@ from dmmc.language.numeric import evaluate
 from dmmc.language.symbols import with_values
 
 MAX_WRITTEN_TERMS = 1024
+_SERIES_TERMS = (128, 2**16)
 
 
 class StateSum(Binder, sp.Sum):
@@ -45,9 +46,21 @@ class StateSum(Binder, sp.Sum):
         if last - first >= MAX_WRITTEN_TERMS:
             if valued.free_symbols or valued.atoms(AppliedUndef):
                 return None
+            if last == sp.oo:
+                return _series(valued, prec)
             if (total := _in_float64(valued)) is not None:
                 return sp.Float(total)
         return _written_out(valued.function, limit).evalf(prec_to_dps(prec))
+
+
+def _series(total: StateSum, prec: int) -> sp.Expr | None:
+    """A sum over all counts. Most have died out long before the terms run out, and sympy extrapolates the others."""
+    state, first, _ = total.limits[0]
+    for count in _SERIES_TERMS:
+        half, whole = (_in_float64(StateSum(total.function, (state, first, first + k))) for k in (count // 2, count))
+        if half and whole and abs(whole - half) <= 1e-15 * abs(whole):
+            return sp.Float(whole)
+    return sp.S.Zero if whole == 0 else sp.Sum(total.function, *total.limits)._eval_evalf(prec)
 
 
 @functools.lru_cache(maxsize=256)  # evalf asks again at a higher precision when terms cancel

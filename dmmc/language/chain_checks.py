@@ -8,19 +8,22 @@ import sympy as sp
 from dmmc.errors import Error
 from dmmc.language.numeric import evaluate
 from dmmc.language.probing import PROBES, Terms, check_rates, probe_times
-from dmmc.language.spaces import Finite
-from dmmc.language.symbols import Entry, t
+from dmmc.language.spaces import MAX_COUNT, Discrete, Finite
+from dmmc.language.symbols import Entry, t, with_values
 
 _MAX_GRID = 2**22
 
 
-def check_chain(terms: Terms, space: Finite) -> bool:
+def check_chain(terms: Terms, space: Discrete) -> bool:
+    kind = "finite" if isinstance(space, Finite) else "discrete"
     for name, term in (("drift", terms.drift), ("diffusion", terms.diffusion)):
         if any(entry != 0 for entry in term):
-            raise Error(f"A finite space has no {name}: its process moves by jumps alone. Use jump=.")
+            raise Error(f"A {kind} space has no {name}: its process moves by jumps alone. Use jump=.")
     jump, n = terms.jump, space.n
     if jump.has(sp.DiracDelta):
-        raise Error("jump uses DiracDelta on a finite space. Use sympy.KroneckerDelta.")
+        raise Error(f"jump uses DiracDelta on a {kind} space. Use sympy.KroneckerDelta.")
+    if not isinstance(space, Finite):
+        return _check_counts(terms)
     for entry in jump.atoms(Entry):
         for index, size in zip(entry.indices, entry.table.array.shape, strict=True):
             if index in (space.x, space.y) and size != n:
@@ -46,3 +49,25 @@ def check_chain(terms: Terms, space: Finite) -> bool:
         check_rates(rates, ~np.isfinite(rates), jump, points)
         noisy |= bool(rates.any())
     return noisy
+
+
+def count_pairs(jump: sp.Expr, most: int = MAX_COUNT) -> tuple[np.ndarray, np.ndarray]:
+    """Sources and targets to probe: small and large counts, those near a number in `jump`, and moves of those sizes."""
+    named = sorted({int(abs(number)) for number in with_values(jump).atoms(sp.Rational) if abs(number) < most})[-16:]
+    sizes = np.unique(np.add.outer([*range(4), *named], [-1, 0, 1]))
+    x = np.union1d([*range(40), *sizes], np.geomspace(40, most, 40).round())[:, None]
+    y = np.hstack([x + sizes, x - sizes, 0 * x + sizes, 2 * x, x // 2])
+    kept = (x >= 0) & (y >= 0) & (x != y)
+    return np.broadcast_to(x, y.shape)[kept], y[kept]
+
+
+def _check_counts(terms: Terms) -> bool:
+    space, jump = terms.space, terms.jump
+    # Further out a fine rate, such as a Poisson law's, may overflow on the way to its value.
+    x, y = count_pairs(jump, most=64)
+    points = {t: probe_times(terms.end_time, 256 if jump.has(t) else 1)[:, None], space.x: x, space.y: y}
+    rates = evaluate(jump, points)
+    check_rates(rates, ~np.isfinite(rates), jump, points)
+    return bool(
+        rates.any() or evaluate(jump, points | dict(zip((space.x, space.y), count_pairs(jump), strict=True))).any()
+    )

@@ -16,7 +16,7 @@ from dmmc.language.generator import Generator
 from dmmc.language.numeric import evaluate
 from dmmc.language.probing import probe_times
 from dmmc.language.spaces import Finite
-from dmmc.language.symbols import t, with_values
+from dmmc.language.symbols import Entry, Table, t, with_values
 from dmmc.laws.base import Formula, NoMatch, Reference, Statement, Transition
 from dmmc.laws.flow import LinearFlow
 from dmmc.laws.separation import separate
@@ -47,7 +47,7 @@ class TargetRateLaw(Transition):
         if not isinstance(space, Finite):
             raise NoMatch("")
         self.space, x, y = space, space.x, space.y
-        rate = _assuming_unequal(generator.jump, x, y)
+        rate = _assuming_unequal(_with_single_rows(generator.jump, space), x, y)
         self.special = _special_states(rate, space)
         settled = {test: with_values(test) for test in rate.atoms(*_TESTS) if test.has(y)}
         rates = [_assuming_unequal(rate.xreplace(settled).subs(y, state), x, state) for state in self.special]
@@ -114,6 +114,18 @@ def _difference(test: sp.Basic) -> sp.Expr:
 def _assuming_unequal(rate: sp.Expr, first: sp.Expr, second: sp.Expr | int) -> sp.Expr:
     tests = [test for test in rate.atoms(*_TESTS) if _difference(test) in (first - second, second - first)]
     return rate.xreplace({test: _TESTS[type(test)] for test in tests})
+
+
+def _with_single_rows(rate: sp.Expr, space: Finite) -> sp.Expr:
+    """Replaces each matrix whose rows agree, off its diagonal, by that row."""
+    rows = {}
+    for entry in rate.atoms(Entry):
+        if set(entry.indices) == {space.x, space.y}:
+            matrix = entry.table.array if entry.indices[0] == space.x else entry.table.array.T
+            row = np.append(matrix[1, 0], matrix[0, 1:])
+            if ((matrix == row) | np.eye(space.n, dtype=bool)).all():
+                rows[entry] = Table(entry.table.name, row)[space.y]
+    return rate.xreplace(rows)
 
 
 def _without_source(rate: sp.Expr, target: int, space: Finite, end_time: float) -> sp.Expr:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dmmc.errors import Error
 from dmmc.runtime.launch import Launcher
-from dmmc.runtime.sketch import Histogram, Mixture
+from dmmc.runtime.sketch import MOST_VALUES, Histogram, Mixture
 
 FORMAT = 1
 _CPU = torch.device("cpu")
@@ -57,7 +57,10 @@ class Calibration:
             alike = len({batch.shape[1] for batch in self._batches}) == 1
             units = torch.cat([(b if alike else b.flatten(0, 1)[:, None]).cpu() for b in self._batches])
             origin = self._natural(units, units.shape[:2], None)
-            self._sketch = Histogram.fit(origin, self._site.states) if self._site.states else Mixture.fit(origin)
+            if self._site.moves:
+                self._sketch = Histogram.fit_counts(origin)
+            else:
+                self._sketch = Histogram.fit(origin, self._site.states) if self._site.states else Mixture.fit(origin)
             if not self.is_open:
                 self._batches = []
         return self._sketch
@@ -71,7 +74,8 @@ class Calibration:
         """A copy of at most `most` units, as [count, positions, d]."""
         positions, d = math.prod(shape[1:]), self._site.d or 1
         units = x0.detach().reshape(shape[0], positions, d)
-        joint = positions * d <= _MOST_JOINT_NUMBERS and positions * self._site.states <= _MOST_JOINT_COUNTS
+        states = MOST_VALUES if self._site.moves else self._site.states
+        joint = positions * d <= _MOST_JOINT_NUMBERS and positions * states <= _MOST_JOINT_COUNTS
         if mask is not None and not mask.all():
             units = units[mask.view(shape[0], positions)][:, None]
         elif not joint or not positions:
@@ -126,7 +130,7 @@ class Calibration:
         if positions:
             numbers = state[4:]
             self._sketch = (
-                Histogram(positions, numbers.view(positions, -1))
+                Histogram.from_numbers(positions, numbers, bool(self._site.moves))
                 if states
                 else Mixture.from_numbers(positions, d, numbers)
             )

@@ -67,7 +67,7 @@ def states(value: Any, site: Site, name: str, net: Any = None) -> Tensor:
     if x.dtype not in FLOATS:
         raise Error(
             f"{name} is {x.dtype}, but {site.space} takes float32, float64, bfloat16 or float16. Integer data such "
-            "as pixels needs dequantisation (add uniform noise in [0, 1)), or a Finite space."
+            "as pixels needs dequantisation (add uniform noise in [0, 1)), or a Finite or Counts space."
         )
     return x
 
@@ -80,7 +80,7 @@ def states_like(value: Any, other: Tensor, site: Site, name: str) -> Tensor:
 
 
 def network_output(out: Any, x: Tensor, site: Site) -> Tensor:
-    return output_of_shape(out, x, (*x.shape, site.states) if site.states else x.shape)
+    return output_of_shape(out, x, (*x.shape, len(site.moves) or site.states) if site.states else x.shape)
 
 
 def output_of_shape(out: Any, x: Tensor, wanted: tuple[int, ...]) -> Tensor:

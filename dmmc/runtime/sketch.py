@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+MOST_VALUES = 1024
 _MOST_CELLS = 32
 # No cell stands for fewer points than this, so that a checkpoint holds no single record.
 _LEAST_PER_CELL = 16
@@ -101,10 +102,26 @@ class Mixture:
 
 @dataclass
 class Histogram:
-    """The frequency of each state at each position: [positions, states]."""
+    """The frequency of each state at each position: [positions, states]. On Counts, `values` says which those are."""
 
     positions: int
     frequencies: Tensor
+    values: Tensor | None = None
+
+    @staticmethod
+    def fit_counts(units: Tensor) -> Histogram:
+        """Too many distinct counts are each moved to the middle one of their run, among runs of equal length."""
+        values, ranks = units.unique(return_inverse=True)
+        run = -(-len(values) // MOST_VALUES)
+        middles = values[
+            (torch.arange(0, len(values), run, device=values.device) + run // 2).clamp(max=len(values) - 1)
+        ]
+        return Histogram(units.shape[1], Histogram.fit(ranks // run, len(middles)).frequencies, middles)
+
+    @staticmethod
+    def from_numbers(positions: int, numbers: Tensor, of_counts: bool) -> Histogram:
+        rows = numbers.view(positions + of_counts, -1)
+        return Histogram(positions, rows[:positions], rows[-1].long() if of_counts else None)
 
     @staticmethod
     def fit(units: Tensor, states: int) -> Histogram:
@@ -112,13 +129,14 @@ class Histogram:
         return Histogram(units.shape[1], counts.double() / len(units))
 
     def numbers(self) -> Tensor:
-        return self.frequencies.flatten()
+        return torch.cat([self.frequencies.flatten(), *([] if self.values is None else [self.values.double()])])
 
     def pooled(self) -> Histogram:
-        return Histogram(1, self.frequencies.mean(0, keepdim=True))
+        return Histogram(1, self.frequencies.mean(0, keepdim=True), self.values)
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
-        return _categorical(self.frequencies, count, generator).T
+        drawn = _categorical(self.frequencies, count, generator).T
+        return drawn if self.values is None else self.values[drawn]
 
 
 def _covariance(points: Tensor) -> Tensor:

@@ -26,11 +26,10 @@ from dmmc.ir.nodes import (
 )
 from dmmc.ir.ops import Kind
 from dmmc.lower.flow import LoweredFlow
-from dmmc.schemes.common import MASK, Clock, loss_outputs, on_modelled_sites, row_output
+from dmmc.schemes.common import MASK, Clock, loss_outputs, row_output
+from dmmc.schemes.discrete import INFORMED, ORIGIN, X0, XT, CheckedStates, bregman
 from dmmc.schemes.masses import States
 
-_X0, _XT, _ORIGIN = (Buffer(name, Kind.INT, Level.ROW)[0] for name in ("x0", "xt", "origin"))
-_INFORMED = Buffer("informed", Kind.FLOAT, Level.CONSTANT)[0]
 _SERIES_RANGE = 2.0**-7
 
 
@@ -46,18 +45,8 @@ class ChainScheme:
         self.clock = Clock(flow.end_time, flow.last_time)
         self.out = Buffer("out", Kind.FLOAT, Level.ROW, states.n)
         self.now = self._marginal(self.clock.t, "t")
-        # A token out of range is reported, and never used as an index.
-        self.x0, self.xt = (named(v.data.name, fn.where(self._in_range(v), v, 0)) for v in (_X0, _XT))
-        outside = f"{{value}} {{place}}, outside {space}: states are 0 to {states.n - 1}."
-        self.xt_checks = (on_modelled_sites(self._in_range(_XT), "xt", f"xt is {outside}"),)
-        self.x0_checks = (
-            on_modelled_sites(self._in_range(_X0), "x0", f"x0 is {outside}"),
-            on_modelled_sites(
-                states.is_data(self.x0),
-                "x0",
-                "x0 is {value} {place}, a reserved state, which is never data. Leave such sites out with mask=.",
-            ),
-        )
+        checked = CheckedStates(states.n, space, states.is_data)
+        self.x0, self.xt, self.x0_checks, self.xt_checks = checked.x0, checked.xt, checked.x0_checks, checked.xt_checks
         # On the rows that do any work, x is a target; where there is one target, x is known.
         self.x = lift(int(states.targets[0])) if len(states.targets) == 1 else self.xt
         self.x_is_data = states.is_data(self.x) & (not set(states.targets) <= set(states.reserved))
@@ -65,21 +54,18 @@ class ChainScheme:
 
     def kernels(self) -> list[Kernel]:
         return [
-            self._noising("corrupt", _X0, lift(1.0), self.x0_checks),
-            self._noising("start", _ORIGIN, _INFORMED, ()),
+            self._noising("corrupt", X0, lift(1.0), self.x0_checks),
+            self._noising("start", ORIGIN, INFORMED, ()),
             self._loss(),
             self._step(),
             self._log_transition(),
-            self._kernel("natural", "Data, checked.", (row_output("origin", (_X0,)),), self.x0_checks, MASK),
+            self._kernel("natural", "Data, checked.", (row_output("origin", (X0,)),), self.x0_checks, MASK),
         ]
 
     def _kernel(
         self, name: str, summary: str, outputs: tuple[Output, ...], checks: tuple[Check, ...], active: Node
     ) -> Kernel:
         return Kernel(name, summary, outputs, checks, named("active", active), self.states.n, wide_rows=True)
-
-    def _in_range(self, state: Node) -> Node:
-        return (state >= 0) & (state < self.states.n)
 
     def _marginal(self, time: Node, name: str) -> Marginal:
         instant = self.flow.at(time)
@@ -89,7 +75,7 @@ class ChainScheme:
     def _noising(self, name: str, origin: Node, keep: Node, checks: tuple[Check, ...]) -> Kernel:
         law = self._marginal(self.clock.exact, "t")
         drawn = named("drawn", self.states.draw(law.m, keep * law.alpha, uniform(0)), "-1 keeps the start")
-        outputs = (row_output("xt", (fn.where(drawn < 0, origin, drawn),), (_X0,)),)
+        outputs = (row_output("xt", (fn.where(drawn < 0, origin, drawn),), (X0,)),)
         return self._kernel(name, "Draws x_t from its transition law.", outputs, (*self.clock.from_zero, *checks), MASK)
 
     def _log_transition(self) -> Kernel:
@@ -168,9 +154,7 @@ class ChainScheme:
         """ŝ − r + r log(r/ŝ)."""
         if self.states.reachable_at_once:
             return ratio * fn.expm1mx(log_estimate - fn.log(ratio))
-        positive = ratio > 1e-30
-        excess = fn.where(positive, log_estimate - fn.log(ratio), 0.0)
-        return fn.where(positive, ratio * fn.expm1mx(excess), fn.exp(log_estimate))
+        return bregman(log_estimate, ratio, 1e-30)
 
     def _step(self) -> Kernel:
         """Draws x_s by Bayes' rule from p(x_t | x_s) = α_{t|s} δ + m_{t|s}(x_t). It is exact for one site."""
@@ -185,9 +169,7 @@ class ChainScheme:
             "The network's output {place} is not usable: it holds NaN or +inf, or rules out every state.",
         )
         checks = (*self.clock.backward, *self.xt_checks, usable)
-        return self._kernel(
-            "step", "One backward step from t to s.", (row_output("xs", (xs,), (_XT,)),), checks, active
-        )
+        return self._kernel("step", "One backward step from t to s.", (row_output("xs", (xs,), (XT,)),), checks, active)
 
     def _data_step(self, then: Marginal, kept: Node, gained: Vector) -> tuple[Node, Node]:
         """If the last jump came after s, x_s is a fresh draw given x₀. Most rows stay, and read no logits."""

@@ -4,34 +4,26 @@ from __future__ import annotations
 
 import numpy as np
 
-from dmmc.errors import Error
 from dmmc.ir.program import Pace, Program, Site
 from dmmc.laws.target_rate import TargetRateLaw
 from dmmc.lower.flow import LoweredFlow
 from dmmc.schemes.chain import ChainScheme
+from dmmc.schemes.discrete import FIRST_NOISE, absorbing_question, finite_prediction
 from dmmc.schemes.masses import States
 from dmmc.schemes.times import FAINTEST_SIGNAL, first_time, mesh, time_kernel
 
-PREDICTIONS = ("data", "log_ratio")
-_FIRST_NOISE = 1e-5
-
 
 def chain_program(law: TargetRateLaw, site: Site, predict: str | None, t_min: float | None) -> Program:
-    predict = "data" if predict is None else predict
-    if predict not in PREDICTIONS:
-        raise Error(f"predict={predict!r} does not apply to a finite chain. Use one of {', '.join(PREDICTIONS)}.")
+    predict = finite_prediction(predict)
     flow = LoweredFlow(law.flow)
     numbers = flow.numbers
     times = mesh(flow.end_time, numbers.singular)
     states = States(law, site.reserved, numbers.at(numbers.forcing, times)[..., 0])
     if len(states.targets) == 1 and law.space.reserved is None:
-        raise Error(
-            f"State {states.targets[0]} is absorbing: is it ever data? If it is a mask, declare "
-            f"Finite({site.states}, reserved=[{states.targets[0]}]); if it is data, pass reserved=[]."
-        )
+        raise absorbing_question(site, states.targets[0])
     exposure = np.maximum(-numbers.at(numbers.exponent, times)[:, 0], 0)  # −log α
     jumped = -np.expm1(-exposure)
-    t_min = first_time(times, jumped >= _FIRST_NOISE * jumped[-1], t_min)
+    t_min = first_time(times, jumped >= FIRST_NOISE * jumped[-1], t_min)
     # A site's loss has a second moment near α′²/(1 − α), and the best density is its root. An error in the
     # ratios, unlike one in the data, still costs at the full rate once the start is forgotten.
     slowness = 0.1 * (predict == "log_ratio")

@@ -10,18 +10,16 @@ from dataclasses import replace
 
 from dmmc.ir import functions as fn
 from dmmc.ir.kernel import Kernel
-from dmmc.ir.nodes import Buffer, Dice, Level, Node
-from dmmc.ir.ops import Kind
+from dmmc.ir.nodes import Dice, Node, lift
 from dmmc.ir.program import Program
 from dmmc.language.generator import Generator
 from dmmc.language.symbols import t
 from dmmc.laws.sampled import SampledLaw
 from dmmc.schemes.common import MASK, Clock, row_output
+from dmmc.schemes.discrete import X0, XT
 from dmmc.schemes.dynamics import Dynamics, Values
 from dmmc.schemes.motion import motion_loss
 from dmmc.schemes.weighted import jump_loss
-
-_XT, _X0 = (Buffer(name, Kind.INT, Level.ROW)[0] for name in ("xt", "x0"))
 
 
 def adapted(program: Program, generator: Generator, predict: str, objective: str, proposals: int) -> Program:
@@ -36,7 +34,7 @@ def adapted(program: Program, generator: Generator, predict: str, objective: str
 
 
 def _state_proposals(generator: Generator, program: Program, objective: str) -> Kernel:
-    """Two targets. Each is x₀ half of the time, since most of an early loss lies there, and else any state."""
+    """A count's two neighbours, or two states: each is x₀, where most of an early loss lies, half of the time."""
     space, n, dice = generator.space, program.site.states, Dice()
     time = Clock(program.horizon, program.horizon * (1 - 2.0**-30)).t
 
@@ -44,16 +42,19 @@ def _state_proposals(generator: Generator, program: Program, objective: str) -> 
         value = Values({space.x: source, space.y: target, t: time}, None)(generator.jump)
         return fn.where(fn.equal(source, target), 0.0, value)
 
-    targets = [fn.where(dice.uniform() < 0.5, _X0, fn.minimum(fn.truncate(n * dice.uniform()), n - 1)) for _ in "ab"]
-    # A given x₀ would bias the forms that ignore it, were it not weighed out here like any other choice.
-    chances = [fn.where(fn.equal(y, _X0), 1 + 1 / n, 1 / n) for y in targets]
-    outgoing = [rate(_XT, y) / chance for y, chance in zip(targets, chances, strict=True)]
-    incoming = [rate(y, _XT) / chance for y, chance in zip(targets, chances, strict=True)]
+    if program.site.moves:
+        targets, chances = [fn.maximum(XT - 1, 0), XT + 1], [lift(1.0)] * 2
+    else:
+        targets = [fn.where(dice.uniform() < 0.5, X0, fn.minimum(fn.truncate(n * dice.uniform()), n - 1)) for _ in "ab"]
+        # A given x₀ would bias the forms that ignore it, were it not weighed out here like any other choice.
+        chances = [fn.where(fn.equal(y, X0), 1 + 1 / n, 1 / n) for y in targets]
+    outgoing = [rate(XT, y) / chance for y, chance in zip(targets, chances, strict=True)]
+    incoming = [rate(y, XT) / chance for y, chance in zip(targets, chances, strict=True)]
     for side, (a, b) in enumerate(zip(outgoing, incoming, strict=True) if objective == "logistic" else ()):
         # A jump that has no way back would teach the logistic loss nothing.
         outgoing[side], incoming[side] = (fn.where(a * b > 0, own, 0.5 * (a + b)) for own in (a, b))
     outputs = (
-        row_output("targets", tuple(targets), (_XT, _XT)),
+        row_output("targets", tuple(targets), (XT, XT)),
         row_output("outgoing", tuple(outgoing)),
         row_output("incoming", tuple(incoming)),
     )

@@ -58,6 +58,7 @@ class TokenBaseline(nn.Module):
     """Takes tokens to be independent, each with the frequencies of its position.
 
     A correction is added to the log frequencies, and so stands for what the other positions tell of this one.
+    Counts are tokens from 0 to the largest in the data.
     """
 
     starts: Tensor
@@ -66,7 +67,8 @@ class TokenBaseline(nn.Module):
     def __init__(self, launch: Launcher, tokens: Tensor) -> None:
         super().__init__()
         site = launch.program.site
-        starts = tokens.new_tensor([state for state in range(site.states) if state not in site.reserved])
+        states = int(tokens.max()) + 1 if site.moves else site.states
+        starts = tokens.new_tensor([state for state in range(states) if state not in site.reserved])
         counts = torch.stack([(tokens == start).sum(0) for start in starts], dim=-1)
         self.launch, self.size = launch, counts.numel()
         self.outputs = self.size
@@ -79,6 +81,10 @@ class TokenBaseline(nn.Module):
 
         def corrected(correction: Tensor) -> Tensor:
             belief = self.log_prior + correction.view(likelihood.shape).to(likelihood.dtype)
+            if program.predict == "log_ratio" and program.site.moves:
+                there = [self._log_transitions((x + move).clamp(min=0), t) for move in program.site.moves]
+                log_phi = torch.stack([(belief + logs).logsumexp(-1) for logs in (likelihood, *there)], dim=-1)
+                return log_phi[..., 1:] - log_phi[..., :1]
             if program.predict == "log_ratio":
                 return self._log_ratios(belief, x, t)
             if program.predict == "potential":

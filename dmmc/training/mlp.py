@@ -17,6 +17,7 @@ from dmmc.training.batches import Data
 from dmmc.training.measured import MeasuredBaseline
 
 MAX_SIZE = 1024
+MAX_COUNTS_SIZE = 4096
 # Ratios are read off a full transition matrix for each sample.
 MAX_RATIO_STATES = 128
 _MOST_BLUR = 0.1
@@ -30,7 +31,8 @@ class MLP(nn.Module):
     learns a correction of order 1. So the data needs no standardising.
 
     Args:
-        data: As for `fit`. A sample has at most 1,024 numbers, where a token counts as one per state.
+        data: As for `fit`. A sample has at most 1,024 numbers, where a token counts as one per state. On Counts
+            it has at most 4,096, where a site counts as one per value up to the data's largest.
         width: The size of the hidden layers. By default twice that of a sample, from 64 to 512.
         depth: The number of residual blocks.
     """
@@ -102,13 +104,15 @@ def _warn_if_blurred(model: Model, samples: Tensor) -> None:
 
 
 def _check_size(model: Model, samples: Tensor) -> None:
-    states = model.site.states
-    if (size := samples[0].numel() * (states or 1)) > MAX_SIZE:
+    states, limit = model.site.states, MAX_SIZE
+    if model.site.moves:
+        states, limit = int(samples.max()) + 1, MAX_COUNTS_SIZE
+    if (size := samples[0].numel() * (states or 1)) > limit:
         raise Error(
             f"A sample of shape {list(samples.shape[1:])} on {model.site.space} is {size:,} numbers, "
-            f"past MLP's limit of {MAX_SIZE:,}. Use a network of your own, such as a U-Net or a transformer."
+            f"past MLP's limit of {limit:,}. Use a network of your own, such as a U-Net or a transformer."
         )
-    if model.predict == "log_ratio" and states > MAX_RATIO_STATES:
+    if model.predict == "log_ratio" and not model.site.moves and states > MAX_RATIO_STATES:
         raise Error(
             f"With predict='log_ratio' an MLP takes at most {MAX_RATIO_STATES} states, not {states}. "
             "Use predict='data'."
