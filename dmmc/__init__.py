@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from dmmc.derivation import Derivation, derive
     from dmmc.errors import Error
     from dmmc.language.generator import Generator
-    from dmmc.language.spaces import Finite, Positive, Real, Torus
+    from dmmc.language.spaces import Counts, Finite, Positive, Real, Torus
     from dmmc.language.symbols import Parameter, Table, t
     from dmmc.runtime.model import Model
     from dmmc.training.loop import fit
@@ -23,14 +23,14 @@ _HOMES = {
     "derivation": ["Derivation", "derive"],
     "errors": ["Error"],
     "language.generator": ["Generator"],
-    "language.spaces": ["Finite", "Positive", "Real", "Torus"],
+    "language.spaces": ["Counts", "Finite", "Positive", "Real", "Torus"],
     "language.symbols": ["Parameter", "Table", "t"],
     "runtime.model": ["Model"],
     "training.loop": ["fit"],
     "training.mlp": ["MLP"],
 }
 __all__ = [
-    "MLP", "Derivation", "Error", "Finite", "Generator", "Model", "Parameter", "Positive", "Real", "Table",
+    "MLP", "Counts", "Derivation", "Error", "Finite", "Generator", "Model", "Parameter", "Positive", "Real", "Table",
     "Torus", "compile", "derive", "fit", "processes", "t",
 ]  # fmt: skip
 

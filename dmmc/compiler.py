@@ -15,8 +15,10 @@ from sympy.core.function import AppliedUndef
 from dmmc.errors import Error
 from dmmc.ir.program import Choices, Program, Site
 from dmmc.language.generator import Generator
-from dmmc.language.spaces import Continuous, Finite, Space
+from dmmc.language.spaces import MAX_COUNT, Continuous, Counts, Finite, Space
 from dmmc.laws.base import Transition
+from dmmc.laws.counts import CountsLaw
+from dmmc.laws.dense import DenseLaw
 from dmmc.laws.gaussian import GaussianLaw
 from dmmc.laws.rules import transition_law
 from dmmc.laws.sampled import SampledLaw
@@ -24,13 +26,20 @@ from dmmc.laws.target_rate import TargetRateLaw
 from dmmc.lower.expressions import NotLowerable
 from dmmc.runtime.model import Model
 from dmmc.schemes.chain_program import chain_program
+from dmmc.schemes.counts import counts_program
+from dmmc.schemes.dense_program import dense_program
 from dmmc.schemes.gaussian_program import gaussian_program
 from dmmc.schemes.potentials import adapted
 from dmmc.schemes.sampled_program import sampled_program
 
 MAX_PROPOSALS = 64
 _OBJECTIVES = ("auto", "incoming", "density_free", "logistic")
-_SCHEMES: dict[type, Callable[..., Program]] = {GaussianLaw: gaussian_program, TargetRateLaw: chain_program}
+_SCHEMES: dict[type, Callable[..., Program]] = {
+    GaussianLaw: gaussian_program,
+    TargetRateLaw: chain_program,
+    DenseLaw: dense_program,
+    CountsLaw: counts_program,
+}
 
 
 def compile(
@@ -111,5 +120,7 @@ def _require_values(*terms: Any) -> None:
 def _site(space: Space) -> Site:
     if isinstance(space, Finite):
         return Site(f"Finite({space.n})", states=space.n, reserved=space.reserved or ())
+    if isinstance(space, Counts):
+        return Site(repr(space), states=MAX_COUNT + 1)
     assert isinstance(space, Continuous)
     return Site(repr(space), space.d, float(space.lower), period=float(space.period))

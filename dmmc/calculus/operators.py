@@ -13,7 +13,7 @@ from dmmc.calculus.jump_integral import merged
 from dmmc.calculus.kernel import ContinuousKernel, Kernel, NoJumps
 from dmmc.calculus.rewrites import log_derivative, replaced, tidy, where
 from dmmc.language.generator import Generator
-from dmmc.language.spaces import Continuous, Finite
+from dmmc.language.spaces import Continuous, Discrete
 
 Vector = Sequence[sp.Expr]
 
@@ -168,7 +168,7 @@ def _kernel(generator: Generator) -> Kernel:
     space, jump = generator.space, generator.jump
     if jump == 0:
         return NoJumps(space, jump)
-    if isinstance(space, Finite):
+    if isinstance(space, Discrete):
         return DiscreteKernel(space, jump)
     assert isinstance(space, Continuous)
     return ContinuousKernel(space, jump)

@@ -16,7 +16,7 @@ from dmmc.display import latex, spelling, terminal
 from dmmc.display.document import Block, Document, Equation, Paragraph, Section, Side
 from dmmc.display.notation import Notation
 from dmmc.language.exact import expressions
-from dmmc.language.spaces import Finite, Positive
+from dmmc.language.spaces import Counts, Discrete, Finite, Positive
 from dmmc.language.symbols import Parameter, Schedule, Table, t
 from dmmc.laws.base import Law, Statement
 
@@ -73,7 +73,7 @@ class _Writer:
         blocks.append(self.equation("T", declared.horizon))
         if definitions := self._definitions():
             blocks += [self.prose("with"), *definitions]
-        notes = " The rate at $y = x$ plays no part." * isinstance(self.space, Finite)
+        notes = " The rate at $y = x$ plays no part." * isinstance(self.space, Discrete)
         notes += " Here $χ$ is 1 for $|y − x| < 1$ and 0 otherwise." * (
             declared.compensated and not self.by_coordinates
         )
@@ -268,6 +268,8 @@ class _Writer:
         return blocks
 
     def _domain(self) -> str:
+        if isinstance(self.space, Counts):
+            return r"\{0, 1, 2, …\}"
         if isinstance(self.space, Finite):
             return rf"\{{0, …, {self.space.n - 1}\}}"
         line = "(0, ∞)" if isinstance(self.space, Positive) else "ℝ"

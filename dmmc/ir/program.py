@@ -10,11 +10,15 @@ from typing import Any
 
 from dmmc.errors import Error
 from dmmc.ir.kernel import Kernel
+from dmmc.ir.rates import DenseRates
 
 
 @dataclass(frozen=True)
 class Site:
-    """The layout of one site: a state of a finite space if `states` is set, else a float or `d` floats."""
+    """The layout of one site: an integer below `states` if that is set, else a float or `d` floats.
+
+    A count has `moves`, the values of y − x that the network rates, in place of every state.
+    """
 
     space: str
     d: int | None = None
@@ -22,6 +26,7 @@ class Site:
     states: int = 0
     reserved: tuple[int, ...] = ()
     period: float = 0.0
+    moves: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ class Program:
     memory: tuple[float, ...]
     objective: str = "incoming"
     proposals: int = 0
+    rates: DenseRates | None = None
 
     def reads(self, kernel: str, name: str) -> bool:
         """Whether a kernel needs this input. One that a declaration makes irrelevant has been folded away."""

@@ -10,7 +10,7 @@ import sympy as sp
 from dmmc.errors import Error
 from dmmc.language.exact import expressions
 from dmmc.language.probing import Terms
-from dmmc.language.spaces import Finite, Real, Space, Torus
+from dmmc.language.spaces import Discrete, Real, Space, Torus
 from dmmc.language.symbols import positive_number
 from dmmc.language.validation import validate
 
@@ -58,7 +58,7 @@ class Generator:
         self.drift = _column(expressions(drift, "drift"), space)
         self.diffusion = _diffusion(expressions(diffusion, "diffusion"), volatility, space)
         self.jump = _scalar(expressions(jump, "jump"))
-        self.compensated = compensated and not isinstance(space, Finite)
+        self.compensated = compensated and not isinstance(space, Discrete)
         self.horizon = positive_number(horizon, "horizon")
         self.reference = _reference(reference, space)
         self.end_time = float(self.horizon)

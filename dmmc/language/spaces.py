@@ -13,6 +13,7 @@ from dmmc.language.symbols import Coordinate, positive_number
 
 MAX_DIMENSION = 16
 MAX_STATES = 2**24
+MAX_COUNT = 2**31 - 1
 
 
 def _integer(value: Any, name: str, lowest: int, highest: int) -> int:
@@ -84,12 +85,30 @@ class Torus(Continuous):
         return f"Torus({', '.join([str(self.d)] * bool(self.d) + [f'period={self.period}'] * (self.period != 1))})"
 
 
-class Finite(Space):
+class Discrete(Space):
+    """One of the `n` integers from 0 up, where `n` may be infinite."""
+
+    n: Any
+
+    def __init__(self) -> None:
+        super().__init__(None, integer=True, nonnegative=True)
+
+
+class Counts(Discrete):
+    """One of 0, 1, 2, …"""
+
+    n = sp.oo
+
+    def __repr__(self) -> str:
+        return "Counts()"
+
+
+class Finite(Discrete):
     """One of the states 0 … n−1. `reserved` lists those that are never data, such as a mask."""
 
     def __init__(self, n: int, reserved: Iterable[int] | None = None) -> None:
-        super().__init__(None, integer=True, nonnegative=True)
-        self.n = _integer(n, "The number of states n", 2, MAX_STATES)
+        super().__init__()
+        self.n: int = _integer(n, "The number of states n", 2, MAX_STATES)
         self.reserved: tuple[int, ...] | None = None
         if reserved is not None:
             if isinstance(reserved, str) or not isinstance(reserved, Iterable):

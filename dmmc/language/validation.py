@@ -15,7 +15,7 @@ from dmmc.errors import Error
 from dmmc.language.chain_checks import check_chain
 from dmmc.language.continuous_checks import check_continuous
 from dmmc.language.probing import Terms
-from dmmc.language.spaces import Continuous, Finite, Space
+from dmmc.language.spaces import Continuous, Discrete, Space
 from dmmc.language.symbols import Parameter, Schedule, Table, t
 
 
@@ -32,7 +32,7 @@ def validate(terms: Terms) -> None:
             if function.args != (t,):
                 raise Error(f"{function} is an undefined function, which cannot be compiled. Write it out.")
         return
-    if isinstance(space, Finite):
+    if isinstance(space, Discrete):
         noisy = check_chain(terms, space)
     else:
         assert isinstance(space, Continuous)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dmmc.language.generator import Generator
 from dmmc.laws.base import NoMatch, Reference, Transition
+from dmmc.laws.counts import CountsLaw
+from dmmc.laws.dense import DenseLaw
 from dmmc.laws.gaussian import GaussianLaw
 from dmmc.laws.levy import LevyLaw
 from dmmc.laws.simulated import SimulatedLaw
 from dmmc.laws.target_rate import TargetRateLaw
 
-RULES = (GaussianLaw, TargetRateLaw, LevyLaw, SimulatedLaw)
+RULES = (GaussianLaw, TargetRateLaw, DenseLaw, CountsLaw, LevyLaw, SimulatedLaw)
 
 
 class UnknownLaw(Transition):

@@ -13,8 +13,8 @@ from torch.distributions import Distribution
 from dmmc.errors import Error
 from dmmc.ir.program import Program
 from dmmc.runtime import inputs, sampling, seeds
+from dmmc.runtime.dense.launcher import launcher_for
 from dmmc.runtime.inputs import Time
-from dmmc.runtime.launch import Launcher
 from dmmc.runtime.loss import LossCall, draw_times
 from dmmc.runtime.network import Network
 from dmmc.runtime.objectives import Estimate
@@ -34,7 +34,7 @@ class Model(torch.nn.Module):
     def __init__(self, program: Program, backend: str = "auto", reference: Distribution | None = None) -> None:
         super().__init__()
         self.program, self.site = program, program.site
-        self.launch = Launcher(program, backend)
+        self.launch = launcher_for(program, backend)
         self._reference = Reference(self.launch, reference)
 
     @property

@@ -13,6 +13,7 @@ from torch.distributions import Distribution
 from dmmc.errors import Error
 from dmmc.runtime import seeds
 from dmmc.runtime.bulk import bulk_inputs, bulk_of
+from dmmc.runtime.dense.launcher import DenseLauncher
 from dmmc.runtime.calibration import Calibration
 from dmmc.runtime.launch import Launcher
 
@@ -106,7 +107,8 @@ class Reference:
         if self._program.memory:
             return float(np.interp(time, self._program.pace.times, self._program.memory))
         if time not in self._memories:
-            self._memories[time] = self._measured_memory(time)
+            dense = self._launcher.law() if isinstance(self._launcher, DenseLauncher) else None
+            self._memories[time] = dense.memory(time) if dense else self._measured_memory(time)
         return self._memories[time]
 
     def _measured_memory(self, time: float) -> float:

@@ -25,6 +25,9 @@ def main_variants(program: Program, dtype: torch.dtype = torch.float32) -> list[
         ),
         "step": ({"out": real, "xt": state, "t": 1.0, "s": 0.0, "seed": seed}, {"xs": state_type}),
     }
+    if program.rates is not None:
+        for name, (given, _) in launches.items():
+            given |= dict.fromkeys(("rate", "ratio") if name == "loss" else ("chances",), time)
     return [
         variant_of(program.kernels[name], given, {output: ((), kind) for output, kind in outputs.items()})
         for name, (given, outputs) in launches.items()

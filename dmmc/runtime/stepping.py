@@ -49,7 +49,11 @@ class Stepper:
         batch, states = len(x), self.launcher.program.site.states
         if not states:
             return network.score(x, t, of_potential=True)
-        targets = torch.arange(states, device=x.device).repeat(math.prod(self.sites[1:])).expand(batch, -1)
+        if moves := self.launcher.program.site.moves:
+            # From 0 there is no move down, and that ratio is ignored.
+            states, targets = len(moves), (x[..., None] + x.new_tensor(moves)).clamp(min=0).flatten(1)
+        else:
+            targets = torch.arange(states, device=x.device).repeat(math.prod(self.sites[1:])).expand(batch, -1)
         there = network.at_targets(x, t, self._every_site(batch, states, x.device), targets[..., None])
         return (there - network.potential(x, t)[:, None]).view(*x.shape, states)
 
