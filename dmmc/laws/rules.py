@@ -5,6 +5,8 @@ from __future__ import annotations
 from dmmc.language.generator import Generator
 from dmmc.laws.base import NoMatch, Reference, Transition
 from dmmc.laws.declared import verify
+from dmmc.laws.counts import CountsLaw
+from dmmc.laws.dense import DenseLaw
 from dmmc.laws.gaussian import GaussianLaw
 from dmmc.laws.images import ImagesLaw
 from dmmc.laws.levy import LevyLaw
@@ -13,7 +15,7 @@ from dmmc.laws.square_root import SquareRootLaw
 from dmmc.laws.target_rate import TargetRateLaw
 from dmmc.laws.wright_fisher import JacobiLaw, WrightFisherLaw
 
-RULES = (GaussianLaw, TargetRateLaw, ImagesLaw, SquareRootLaw, JacobiLaw, WrightFisherLaw, LevyLaw, SimulatedLaw)
+RULES = (GaussianLaw, TargetRateLaw, DenseLaw, CountsLaw, ImagesLaw, SquareRootLaw, JacobiLaw, WrightFisherLaw, LevyLaw, SimulatedLaw)
 
 
 class UnknownLaw(Transition):

@@ -15,7 +15,7 @@ from dmmc.ir.program import Program
 from dmmc.runtime import inputs, sampling, seeds
 from dmmc.runtime.auxiliary import Auxiliary
 from dmmc.runtime.inputs import Time
-from dmmc.runtime.launch import Launcher
+from dmmc.runtime.dense.launcher import launcher_for
 from dmmc.runtime.loss import LossCall, check_loss_options, draw_times, weighted
 from dmmc.runtime.network import Network
 from dmmc.runtime.objectives import Estimate
@@ -41,7 +41,7 @@ class Model(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.program, self.site = program, program.site
-        self.launch = Launcher(program, backend)
+        self.launch = launcher_for(program, backend)
         self._auxiliary = Auxiliary(self.site, auxiliary or {})
         self.data_site = self._auxiliary.data_site
         self._reference = Reference(self.launch, reference)
