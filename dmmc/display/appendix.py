@@ -12,10 +12,11 @@ from sympy.core.function import AppliedUndef
 
 from dmmc.calculus import losses
 from dmmc.calculus.operators import Operators
-from dmmc.display import latex, spelling, terminal
+from dmmc.display import latex, spelling, terminal, wide
 from dmmc.display.document import Block, Document, Equation, Paragraph, Section, Side
 from dmmc.display.notation import Notation
 from dmmc.language.exact import expressions
+from dmmc.language.generator import Generator
 from dmmc.language.spaces import Finite, Positive
 from dmmc.language.symbols import Parameter, Schedule, Table, t
 from dmmc.laws.base import Law, Statement
@@ -28,8 +29,8 @@ MAX_TABLE_SIDE = 8
 _LETTERS = {"f": "vwψ", "g": "wρψ", "u": "aψξ", "h": "ωζξ", "c": "γνμ", "κ": "τΔε", "r": "nmρ"}
 
 
-def appendix(operators: Operators, transition: Law, reference: Law) -> Document:
-    writer = _Writer(operators)
+def appendix(generator: Generator, transition: Law, reference: Law) -> Document:
+    writer = _Writer(generator)
     sections = {
         "Generator": writer.generator(),
         "Adjoint and carré du champ": writer.adjoint(),
@@ -44,11 +45,15 @@ def appendix(operators: Operators, transition: Law, reference: Law) -> Document:
 
 
 class _Writer:
-    def __init__(self, operators: Operators) -> None:
-        generator = operators.generator
-        self.operators, self.declared, self.space = operators, generator, generator.space
-        self.terms = sp.Tuple(generator.drift, generator.diffusion, generator.jump, generator.horizon)
-        self.has_drift, self.has_diffusion = (any(e != 0 for e in term) for term in self.terms[:2])
+    def __init__(self, generator: Generator) -> None:
+        self.declared, self.space, self.wide = generator, generator.space, wide.terms_of(generator)
+        if self.wide is None:
+            self.operators = Operators(generator)
+            self.terms = sp.Tuple(generator.drift, generator.diffusion, generator.jump, generator.horizon)
+            self.has_drift, self.has_diffusion = (any(e != 0 for e in term) for term in self.terms[:2])
+        else:
+            self.terms = sp.Tuple(self.wide.factors(), generator.horizon)
+            self.has_drift, self.has_diffusion = bool(self.wide.drift), True
         self.has_jumps = generator.jump != 0
         self.by_coordinates = len(self.space.xs) <= MAX_WRITTEN_DIMENSION
         self.notation = Notation(self.space, in_targets=not self._is_translation_invariant())
@@ -67,8 +72,11 @@ class _Writer:
                 "$t = T$, and $p_t$ is the marginal. The forward process is declared by"
             )
         ]
-        blocks += self.matrix("b", declared.drift) * self.has_drift
-        blocks += self.matrix("D", declared.diffusion) * self.has_diffusion
+        if self.wide is None:
+            blocks += self.matrix("b", declared.drift) * self.has_drift
+            blocks += self.matrix("D", declared.diffusion) * self.has_diffusion
+        else:
+            blocks += wide.declaration(self.wide, self.space)
         blocks += [self.equation("k(x→y)", declared.jump)] * self.has_jumps
         blocks.append(self.equation("T", declared.horizon))
         if definitions := self._definitions():
@@ -84,18 +92,19 @@ class _Writer:
         return [*blocks, self.prose(f"{notes} Its generator is".strip()), self.equation("L f", forward)]
 
     def adjoint(self) -> list[Block]:
-        operators = self.operators
         small_jumps = "+ ∇·(g ∫ χ (y − x) k(x→y) dy)" * self.declared.compensated
         adjoint = self.parts("−∇·(b g)", "½ ∇²:(D g)", "∫ (k(y→x) g(y) − k(x→y) g(x)) dy", small_jumps)
         carre = self.parts("", "∇u·D∇f", "∫ (u(y) − u(x)) (f(y) − f(x)) k(y→x) dy", "− (L*1) u f")
-        shows_gain = self.by_coordinates or not self.has_jumps
-        gain = [self.equation("L* 1", operators.adjoint(sp.S.One))] if shows_gain else []
+        gain = []
+        if self.by_coordinates or not self.has_jumps:
+            value = self.parts("−∇·b", "½ ∇²:D", "") if self.wide else self.operators.adjoint(sp.S.One)
+            gain = [self.equation("L* 1", value)]
         return [
             self.prose("The marginals solve $∂_t p_t = L* p_t$, where"),
-            self.equation("L* g", self.derived(lambda: operators.adjoint(self.g), adjoint)),
+            self.equation("L* g", self.derived(lambda: self.operators.adjoint(self.g), adjoint)),
             *gain,
             self.prose("The adjoint's carré du champ, $Γ*(u, f) = L*(u f) − u L* f − f L* u$, is"),
-            self.equation("Γ*(u, f)", self.derived(lambda: operators.carre_du_champ(self.u, self.f), carre)),
+            self.equation("Γ*(u, f)", self.derived(lambda: self.operators.carre_du_champ(self.u, self.f), carre)),
         ]
 
     def backward(self) -> list[Block]:
@@ -152,8 +161,7 @@ class _Writer:
             ),
         }
         outgoing, incoming, density_free = (
-            self.in_ratios(self.derived(partial(losses.FORMS[form], self.operators, self.phi, self.p), general[form]))
-            for form in general
+            self.in_ratios(self.derived(partial(self._loss, form), general[form])) for form in general
         )
         if self.has_jumps:
             second: list[Block] = [
@@ -180,6 +188,9 @@ class _Writer:
                 + "."
             ),
         ]
+
+    def _loss(self, form: str) -> sp.Expr:
+        return losses.FORMS[form](self.operators, self.phi, self.p)
 
     def law(self, law: Law) -> list[Block]:
         blocks: list[Block] = [Paragraph((law.rule,)), *(Equation((s,)) for s in law.statements())]
@@ -255,8 +266,13 @@ class _Writer:
         """What each name in the declaration stands for, schedules first since they may use parameters."""
         schedules = {s.args[:2] for s in self.terms.atoms(Schedule)}
         at_time_t = sorted((Schedule(name, definition, t) for name, definition in schedules), key=lambda s: s.name)
+        parameters = sorted(self.terms.atoms(Parameter), key=str)
         blocks: list[Block] = [self.equation(s, s.written_out()) for s in at_time_t]
-        blocks += [self.equation(p, p.value) for p in sorted(self.terms.atoms(Parameter), key=str)]
+        blocks += [self.equation(p, p.value) for p in parameters if p.array is None]
+        for p in (p for p in parameters if p.array is not None):
+            size = " × ".join(map(str, p.array.shape))
+            text = f" one value per site, in an array of {size} numbers from {p.array.min():g} to {p.array.max():g}."
+            blocks.append(Paragraph((spelling.name(p.name), text)))
         for table in sorted(self.terms.atoms(Table), key=str):
             label, array = spelling.name(table.name), table.array
             small = max(array.shape) <= MAX_TABLE_SIDE

@@ -101,6 +101,10 @@ def notebook(document: Document) -> str:
     return _render(document, r"$$\textbf{%s}$$", equations, lambda text: text.replace("$", r"\$"))
 
 
+def spelled(side: Any) -> str:
+    return str(_Printer().doprint(side))
+
+
 def width(side: Any) -> float:
     """The share of a line that `side` takes."""
     printer = _Printer()

@@ -103,6 +103,10 @@ def render(document: Document) -> str:
     return "\n\n".join(parts)
 
 
+def spelled(side: Any) -> str:
+    return str(_Printer().doprint(side))
+
+
 def width(side: Any) -> float:
     """The share of a line that `side` takes."""
     printer = _Printer()

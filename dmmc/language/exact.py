@@ -13,6 +13,9 @@ import sympy as sp
 from dmmc.errors import Error
 
 MAX_NODES = 5000
+# Past this many coordinates, a site's matrices stay arrays of numbers.
+MAX_WRITTEN_OUT = 16
+_BOUND = sp.Dummy("r", positive=True)
 
 
 def rational(value: float) -> sp.Rational:
@@ -48,11 +51,23 @@ def expression(value: Any, name: str) -> sp.Expr:
             raise Error(f"{name} is past the size limit of {MAX_NODES} nodes; put numbers in a dmmc.Table.")
     if value.has(sp.nan, sp.zoo, sp.I) or (value.has(sp.oo, -sp.oo) and not value.has(sp.Integral)):
         raise Error(f"{name} = {value} is not real and finite.")
-    return value.xreplace({number: rational(float(number)) for number in value.atoms(sp.Float)})
+    value = value.xreplace({number: rational(float(number)) for number in value.atoms(sp.Float)})
+    return value.replace(sp.Integral, _with_own_variable) if value.has(sp.Integral) else value
+
+
+def _with_own_variable(integrand: sp.Expr, *limits: sp.Tuple) -> sp.Expr:
+    """In ∫₀ᵗ β(t) dt, a value put for t must reach the limit alone."""
+    if len(limits) == 1 and len(limits[0]) == 3 and not integrand.has(_BOUND):
+        variable, low, high = limits[0]
+        if variable in low.free_symbols | high.free_symbols:
+            return sp.Integral(integrand.xreplace({variable: _BOUND}), (_BOUND, low, high))
+    return sp.Integral(integrand, *limits)
 
 
 def expressions(value: Any, name: str) -> sp.Expr | sp.ImmutableMatrix:
     """As `expression`, but a matrix, list or array becomes a matrix. A flat list is a column."""
+    if hasattr(value, "scaled"):
+        value = value.scaled().as_explicit()
     if isinstance(value, sp.MatrixExpr):
         value = value.as_explicit()
     if hasattr(value, "tolist"):

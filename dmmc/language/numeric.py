@@ -12,6 +12,9 @@ import sympy as sp
 from dmmc.errors import Error
 from dmmc.language.symbols import Entry, Parameter, Schedule, Slot
 
+_GAUSS = np.polynomial.legendre.leggauss(8)
+_MOST_HALVINGS = 60
+
 
 def _folded(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *values: functools.reduce(function, values)
@@ -97,6 +100,13 @@ def evaluate(expr: sp.Basic, values: Mapping[sp.Symbol, Any]) -> np.ndarray:
             return _look_up(node, [visit(index) for index in node.indices])
         if isinstance(node, Slot):
             return np.maximum(np.searchsorted(node.args[0].array, visit(node.args[1]), side="right") - 1.0, 0)
+        if isinstance(node, sp.Integral):
+            (variable, *ends), *outer = node.limits
+            if outer or len(ends) != 2 or (node.function.free_symbols - {variable}) & values.keys():
+                raise Error(
+                    f"{node} cannot be compiled. Write sympy.Integral(f, (s, 0, dmmc.t)), with f a function of s alone."
+                )
+            return _integral(lambda at: evaluate(node.function, {variable: at}), *map(visit, ends))
         if isinstance(node, sp.Piecewise):
             conditions = [np.asarray(visit(piece.cond), dtype=bool) for piece in node.args]
             return np.select(conditions, [visit(piece.expr) for piece in node.args], np.nan)
@@ -116,6 +126,32 @@ def evaluate_matrix(matrix: sp.MatrixBase, values: Mapping[sp.Symbol, Any]) -> n
     """As `evaluate`, with the matrix's two axes last."""
     entries = np.stack([evaluate(entry, values) for entry in matrix], axis=-1)
     return entries.reshape(*entries.shape[:-1], *matrix.shape)
+
+
+def _integral(function: Callable[[np.ndarray], np.ndarray], low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Adaptive quadrature between neighbouring limits. Sums run outward from `low`, so short integrals keep their digits."""
+    ends, places = np.unique(np.stack(np.broadcast_arrays(low, high)), return_inverse=True)
+
+    def rule(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        half = (stops - starts) / 2
+        return function(starts[:, None] + half[:, None] * (1 + _GAUSS[0])) @ _GAUSS[1] * half  # type: ignore[no-any-return]
+
+    starts, stops, owners, parts = ends[:-1], ends[1:], np.arange(len(ends) - 1), np.zeros(len(ends) - 1)
+    for depth in range(_MOST_HALVINGS + 1):
+        # A cut off the middle sees a step that two symmetric rules would both misplace.
+        cuts = starts + 0.47 * (stops - starts)
+        finer = rule(starts, cuts) + rule(cuts, stops)
+        rough = np.abs(finer - rule(starts, stops)) > 1e-14 * (np.abs(finer) + np.abs(parts[owners]))
+        rough &= depth < _MOST_HALVINGS and len(owners) < 4 * len(ends) + 4096
+        np.add.at(parts, owners[~rough], finer[~rough])
+        if not rough.any():
+            break
+        starts, stops = np.append(starts[rough], cuts[rough]), np.append(cuts[rough], stops[rough])
+        owners = np.tile(owners[rough], 2)
+    first, last = places.reshape(2, *np.broadcast_shapes(np.shape(low), np.shape(high)))
+    base = int(first.min())
+    running = np.concatenate([-np.cumsum(parts[:base][::-1])[::-1], [0], np.cumsum(parts[base:])])
+    return running[last] - running[first]  # type: ignore[no-any-return]
 
 
 def _look_up(entry: Entry, indices: list[np.ndarray]) -> np.ndarray:

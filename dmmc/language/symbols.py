@@ -10,7 +10,8 @@ import numpy as np
 import sympy as sp
 
 from dmmc.errors import Error
-from dmmc.language.exact import expression
+from dmmc.language.exact import expression, rational
+from dmmc.language.products import Multiplies, Scaled
 
 
 class Coordinate(sp.Symbol):
@@ -29,17 +30,42 @@ def _checked_name(name: Any, owner: str) -> str:
     return name
 
 
+def _array_of(array: Any, label: str) -> tuple[np.ndarray, str]:
+    """A read-only copy in float64, and a digest of it."""
+    try:
+        given = np.asarray(array if isinstance(array, np.ndarray) or not hasattr(array, "tolist") else array.tolist())
+        if given.dtype.kind not in "biufO":
+            raise TypeError(f"its entries are of type {given.dtype}")
+        values = given.astype(np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise Error(f"{label} must be a rectangular array of real numbers: {error}.") from None
+    if not np.isfinite(values).all():
+        raise Error(f"{label} is not finite at index {np.argwhere(~np.isfinite(values))[0].tolist()}.")
+    values.flags.writeable = False
+    return values, f"{values.shape}{hashlib.sha256(values.tobytes()).hexdigest()}"
+
+
 class Parameter(sp.Symbol):
     """A symbol that has a value. It stays a symbol in the formulas.
 
     A value that depends on `dmmc.t` names a schedule: `Parameter("beta", 0.1 + 19.9 * t)` shows as β(t).
+
+    An array gives each site its own value, and broadcasts against the shape of one sample's sites: [3, 1, 1] is one
+    per channel of an image. It is kept as `array`, and `value` is then its largest entry.
     """
 
-    __slots__ = ("value",)
+    __slots__ = ("_digest", "array", "value")
     value: sp.Expr
+    array: Any
+    _digest: str
 
     def __new__(cls, name: str, value: Any) -> Any:
         label = f"Parameter {_checked_name(name, 'Parameter')!r}"
+        if isinstance(value, list | tuple) or (getattr(value, "ndim", 0) and not isinstance(value, sp.Basic)):
+            array, digest = _array_of(value, label)
+            if not array.size:
+                raise Error(f"{label} is an empty array. Give it a value for each site.")
+            return cls._made(name, rational(float(array.flat[np.abs(array).argmax()])), array, digest)
         value = expression(value, label)
         strays = [s for s in value.free_symbols if s != t and not isinstance(s, Parameter)]
         if strays:
@@ -47,24 +73,30 @@ class Parameter(sp.Symbol):
                 f"{label} depends on {min(map(str, strays))}; its value must be a number, "
                 "or an expression in dmmc.t and other parameters."
             )
-        if value.has(t):
+        # A function of an array has no single value, so it is named as a schedule is.
+        if value.has(t) or any(parameter.array is not None for parameter in value.atoms(Parameter)):
             return Schedule(sp.core.symbol.Str(name), sp.Lambda(_SCHEDULE_TIME, value.subs(t, _SCHEDULE_TIME)), t)
         number = with_values(value).evalf()
         if not (number.is_Number and number.is_finite):
             raise Error(f"{label} has the value {value}, which is not a real, finite number.")
-        sign = {"positive": True} if number > 0 else {"negative": True} if number < 0 else {"real": True}
+        return cls._made(name, with_values(value))
+
+    @classmethod
+    def _made(cls, name: str, value: sp.Expr, array: np.ndarray | None = None, digest: str = "") -> Any:
+        lowest, highest = (value.evalf(),) * 2 if array is None else (array.min(), array.max())
+        sign = {"positive": True} if lowest > 0 else {"negative": True} if highest < 0 else {"real": True}
         parameter = sp.Symbol.__xnew__(cls, name, **sign)
-        parameter.value = with_values(value)
+        parameter.value, parameter.array, parameter._digest = value, array, digest
         return parameter
 
     def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return (self.name, self.value), {}
+        return (self.name, self.value if self.array is None else self.array), {}
 
     def _hashable_content(self) -> tuple[Any, ...]:
-        return (*super()._hashable_content(), self.value)
+        return (*super()._hashable_content(), self.value, self._digest)
 
-    def _eval_evalf(self, prec: int) -> sp.Expr:
-        return self.value._evalf(prec)
+    def _eval_evalf(self, prec: int) -> sp.Expr | None:
+        return self.value._evalf(prec) if self.array is None else None
 
 
 class Schedule(sp.Expr):
@@ -112,8 +144,12 @@ class Schedule(sp.Expr):
         return rf"{name}\left({printer._print(self.time)}\right)"
 
 
-class Table(sp.Atom):
-    """Numbers in an expression: `Table("pi", array)[E.y]` or `Table("Q", array)[E.x, E.y]`."""
+class Table(Multiplies, sp.Atom):
+    """Numbers in an expression: `Table("pi", array)[E.y]` or `Table("Q", array)[E.x, E.y]`.
+
+    On a vector space it is also a constant matrix: `Table("A", array) * E.x`, `beta * Table("D", array)` or
+    `sympy.diag(*E.x) * Table("S", array)`.
+    """
 
     __slots__ = ("_digest", "array", "name")
     _iterable = False
@@ -123,21 +159,11 @@ class Table(sp.Atom):
 
     def __new__(cls, name: str, array: Any) -> Any:
         label = f"Table {_checked_name(name, 'Table')!r}"
-        try:
-            given = np.asarray(array.tolist() if hasattr(array, "tolist") else array)
-            if given.dtype.kind not in "biufO":
-                raise TypeError(f"its entries are of type {given.dtype}")
-            values = given.astype(np.float64)
-        except (TypeError, ValueError) as error:
-            raise Error(f"{label} must be a rectangular array of real numbers: {error}.") from None
+        values, digest = _array_of(array, label)
         if values.ndim not in (1, 2) or not values.size:
             raise Error(f"{label} must be a non-empty vector or matrix, not of shape {values.shape}.")
-        if not np.isfinite(values).all():
-            raise Error(f"{label} is not finite at index {np.argwhere(~np.isfinite(values))[0].tolist()}.")
-        values.flags.writeable = False
         table = sp.Atom.__new__(cls)
-        table.name, table.array = name, values
-        table._digest = f"{values.shape}{hashlib.sha256(values.tobytes()).hexdigest()}"
+        table.name, table.array, table._digest = name, values, digest
         return table
 
     def __getnewargs__(self) -> tuple[Any, ...]:
@@ -145,6 +171,11 @@ class Table(sp.Atom):
 
     def _hashable_content(self) -> tuple[Any, ...]:
         return self.name, self._digest
+
+    def scaled(self) -> Scaled:
+        if self.array.ndim != 2:
+            raise Error(f"Table {self.name!r} is a vector. Index it, or write sympy.Matrix(array) for a column.")
+        return Scaled((sp.S.One,) * self.array.shape[0], self, (sp.S.One,) * self.array.shape[1])
 
     def __getitem__(self, indices: Any) -> sp.Expr:
         indices = indices if isinstance(indices, tuple) else (indices,)
@@ -198,10 +229,19 @@ class Slot(sp.Expr):
 
 
 def written_out(expr: Any) -> Any:
-    """`expr` with every named schedule replaced by its definition."""
+    """`expr` with every named schedule replaced by its definition, and integrals of polynomials worked out."""
     while schedules := expr.atoms(Schedule):
         expr = expr.xreplace({schedule: schedule.written_out() for schedule in schedules})
-    return expr
+    return expr.xreplace({integral: _worked_out(integral) for integral in expr.atoms(sp.Integral)})
+
+
+def _worked_out(integral: sp.Integral) -> sp.Expr:
+    (variable, *ends), *outer = integral.limits
+    degree = sum(abs(power.exp) for power in integral.function.atoms(sp.Pow) if power.exp.is_Integer)
+    if outer or len(ends) != 2 or degree > 16 or not integral.function.is_polynomial(variable):
+        return integral
+    terms = sp.Poly(integral.function, variable).terms()
+    return sp.Add(*(c * (ends[1] ** (k + 1) - ends[0] ** (k + 1)) / (k + 1) for (k,), c in terms))
 
 
 def with_values(expr: Any) -> Any:
@@ -214,6 +254,8 @@ def positive_number(value: Any, name: str) -> sp.Expr:
     """An exact constant, which may hold parameters."""
     constant = expression(value, name)
     number = with_values(constant)
+    if any(parameter.array is not None for parameter in constant.atoms(Parameter)):
+        raise Error(f"{name} must be one number for all sites, but {value} varies by site.")
     if not (number.is_number and number.is_positive):
         raise Error(f"{name} must be a positive number, not {value}.")
     return constant

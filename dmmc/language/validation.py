@@ -12,6 +12,7 @@ import sympy as sp
 from sympy.core.function import AppliedUndef
 
 from dmmc.errors import Error
+from dmmc.language.by_site import BySite, at_site
 from dmmc.language.chain_checks import check_chain
 from dmmc.language.continuous_checks import check_continuous
 from dmmc.language.probing import Terms
@@ -25,13 +26,26 @@ def validate(terms: Terms) -> None:
     check_symbols(terms.diffusion, "diffusion", space, space.xs)
     check_symbols(terms.jump, "jump", space, space.xs + space.ys)
     everything = sp.Tuple(terms.drift, terms.diffusion, terms.jump)
-    _check_names(everything)
+    check_names(everything)
     if abstract := everything.atoms(AppliedUndef):
         # An unspecified schedule has a derivation, but no values to probe.
         for function in abstract:
             if function.args != (t,):
                 raise Error(f"{function} is an undefined function, which cannot be compiled. Write it out.")
         return
+    for case in BySite(everything).probes():
+        drift, diffusion, jump = at_site(everything, case)
+        try:
+            _check_values(terms._replace(drift=drift, diffusion=diffusion, jump=jump))
+        except Error as error:
+            if not case:
+                raise
+            where = ", ".join(f"{name} = {float(number):g}" for name, number in case.items())
+            raise Error(f"At the sites where {where}: {error}") from None
+
+
+def _check_values(terms: Terms) -> None:
+    space = terms.space
     if isinstance(space, Finite):
         noisy = check_chain(terms, space)
     else:
@@ -57,7 +71,7 @@ def check_symbols(expr: Any, name: str, space: Space, allowed: tuple[sp.Symbol, 
         raise Error(f"{name} holds the stray symbol {symbol.name!r}. {fix}")
 
 
-def _check_names(everything: sp.Tuple) -> None:
+def check_names(everything: sp.Tuple) -> None:
     named = everything.atoms(Parameter, Table) | {s.args[:2] for s in everything.atoms(Schedule)}
     names = Counter((item[0] if isinstance(item, tuple) else item).name for item in named)
     for name, count in sorted(names.items()):

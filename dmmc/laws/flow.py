@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,8 +39,11 @@ class LinearFlow:
     def is_coupled(self) -> bool:
         return any(self.slope[i, j] != 0 for i in range(self.size) for j in range(self.size) if i != j)
 
+    def mapped(self, image: Callable[[sp.ImmutableMatrix], sp.ImmutableMatrix]) -> LinearFlow:
+        return LinearFlow(image(self.slope), image(self.forcing), image(self.noise), self.end_time)
+
     def written_out(self) -> LinearFlow:
-        return LinearFlow(written_out(self.slope), written_out(self.forcing), written_out(self.noise), self.end_time)
+        return self.mapped(written_out)
 
     def closed_form(self) -> Moments | None:
         """The solution for a diagonal A, with integrals left where they have no closed form."""

@@ -6,6 +6,7 @@ import numpy as np
 import sympy as sp
 
 from dmmc.calculus.integrals import KINKS, shortest, with_stand_ins
+from dmmc.language.by_site import BySite, at_site
 from dmmc.language.generator import Generator
 from dmmc.language.numeric import evaluate
 from dmmc.language.probing import probe_points
@@ -26,6 +27,8 @@ class GaussianLaw(Transition):
             raise NoMatch("the drift is not smooth, and so not affine")
         self.is_scalar = space.d is None
         self.changes = [natural_coordinate(generator.diffusion[i, i], x, space) for i, x in enumerate(space.xs)]
+        if BySite(*(change.forward for change in self.changes)).parameters:
+            raise NoMatch("the change of variable differs from site to site")
         self.is_image = any(change.forward != change.x for change in self.changes)
         self.flow = self._linear_flow(generator, space)
         self.rule = (
@@ -55,7 +58,12 @@ class GaussianLaw(Transition):
         flow = LinearFlow(at_origin(slope), at_origin(drift), at_origin(noise), generator.end_time)
         points = {symbol: values[::8] for symbol, values in probe_points(space, generator.end_time).items()}
 
+        cases = BySite(generator.drift, generator.diffusion).probes()
+
         def cancels(*terms: sp.Expr) -> bool:
+            return all(vanishes([at_site(term, case) for term in terms]) for case in cases)
+
+        def vanishes(terms: list[sp.Expr]) -> bool:
             values = np.array([evaluate(with_stand_ins(term), points) for term in terms])
             known = np.isfinite(values).all(axis=0)
             residual, scale = np.abs(values[:, known].sum(axis=0)), np.abs(values[:, known]).sum(axis=0)
@@ -113,14 +121,17 @@ class GaussianLaw(Transition):
         ]
 
     def reference(self) -> Reference:
-        z = "z" if self.is_image else "x"
-        shift = " + m_T" * any(entry != 0 for entry in self.flow.forcing)
-        return Reference(
-            "Sampling starts from a mixture of Gaussians fitted to the data, noised to the horizon. Before any data "
-            "is seen the mixture is a point at the origin, which serves only if the process forgets its start.",
-            Statement(
-                rf"q_0({z}) = \sum_k w_k\, \mathcal{{N}}\big({z};\ \alpha_T \mu_k{shift},\ "
-                r"\alpha_T C_k \alpha_T^\top + \sigma_T \sigma_T^\top\big)",
-                f"q_0({z}) = Σ_k w_k N({z}; α_T μ_k{shift}, α_T C_k α_Tᵀ + σ_T σ_Tᵀ)",
-            ),
-        )
+        return mixture_reference(self.is_image, any(entry != 0 for entry in self.flow.forcing))
+
+
+def mixture_reference(is_image: bool, is_shifted: bool) -> Reference:
+    z, shift = "z" if is_image else "x", " + m_T" * is_shifted
+    return Reference(
+        "Sampling starts from a mixture of Gaussians fitted to the data, noised to the horizon. Before any data "
+        "is seen the mixture is a point at the origin, which serves only if the process forgets its start.",
+        Statement(
+            rf"q_0({z}) = \sum_k w_k\, \mathcal{{N}}\big({z};\ \alpha_T \mu_k{shift},\ "
+            r"\alpha_T C_k \alpha_T^\top + \sigma_T \sigma_T^\top\big)",
+            f"q_0({z}) = Σ_k w_k N({z}; α_T μ_k{shift}, α_T C_k α_Tᵀ + σ_T σ_Tᵀ)",
+        ),
+    )

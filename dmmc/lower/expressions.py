@@ -10,7 +10,7 @@ from typing import Any
 import sympy as sp
 
 from dmmc.ir import functions as fn
-from dmmc.ir.nodes import Node, lift, named, table
+from dmmc.ir.nodes import Buffer, Level, Node, lift, named, table
 from dmmc.ir.ops import Kind
 from dmmc.language.symbols import Entry, Parameter, Slot, t
 from dmmc.lower.functions import FUNCTIONS
@@ -23,10 +23,20 @@ class NotLowerable(Exception):
 
 
 def parameter_nodes(expressions: Iterable[sp.Basic]) -> dict[sp.Symbol, Node]:
-    """Parameters are read from a table, so their values are no part of the generated code."""
+    """Parameters are read from a table, so their values are no part of the generated code.
+
+    One that varies by site is an input: a launch presents the sites that share its value as a sample of their own.
+    """
     parameters = sorted({p for expr in expressions for p in expr.atoms(Parameter)}, key=lambda p: p.name)
     values = table("parameters", (float(parameter.value) for parameter in parameters))
-    return {p: named("parameter", values[i], ascii(p.name)) for i, p in enumerate(parameters)}
+    loads = {p: values[i] if p.array is None else site_input(p.name)[0] for i, p in enumerate(parameters)}
+    return {p: named("parameter", load, ascii(p.name)) for p, load in loads.items()}
+
+
+def site_input(name: str) -> Buffer:
+    """The input for a parameter that varies by site. Its name in code must be an identifier."""
+    spelled = "".join(c if c.isascii() and c.isalnum() else f"_{ord(c):x}_" for c in name)
+    return Buffer(f"site_{spelled}", Kind.FLOAT, Level.SAMPLE)
 
 
 def lower(expr: sp.Expr, variable: sp.Symbol, value: Node, parameters: Mapping[sp.Symbol, Node]) -> Node:

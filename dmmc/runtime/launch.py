@@ -18,6 +18,8 @@ from dmmc.ir.ops import Kind
 from dmmc.ir.program import Program
 from dmmc.runtime import backends
 from dmmc.runtime.backends import Compiled, Inputs, Layouts
+from dmmc.runtime.by_site import SiteParameters
+from dmmc.runtime.wide import WideCalls
 
 # With fewer sites than this per sample, a CPU does better with vectors across samples than within one.
 _FEW_SITES = 8
@@ -48,6 +50,8 @@ class Launcher:
         self.program, self.backend = program, backends.checked_name(backend, "auto")
         self._kernels = program.kernels | {UNIFORMS.name: UNIFORMS}
         self._compiled: dict[Any, tuple[Compiled, list[str]]] = {}
+        self._by_site = SiteParameters(program) if program.by_site else None
+        self._wide = None if program.coupling is None else WideCalls(program, self._run_kernel)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Launcher, (self.program, self.backend)
@@ -73,13 +77,22 @@ class Launcher:
             # Coefficients need float64, which Apple GPUs lack.
             results = self.run(kernel, shape, _CPU, given, layouts, backend)
             return {name: t if t.dtype == torch.float64 else t.to(device) for name, t in results.items()}
-        batch, sites = shape[0], math.prod(shape[1:])
-        if not batch * sites:
+        if not math.prod(shape):
             return {name: torch.zeros(size, dtype=dtype, device=device) for name, (size, dtype) in layouts.items()}
+        return (self._wide or self._run_kernel)(kernel, shape, device, given, layouts, backend)
 
-        backend = backend or self.backend
+    def _run_kernel(
+        self,
+        kernel: str,
+        shape: tuple[int, ...],
+        device: torch.device,
+        given: Mapping[str, Tensor | float | None],
+        layouts: Layouts,
+        backend: str | None = None,
+    ) -> dict[str, Tensor]:
+        batch, sites, backend = shape[0], math.prod(shape[1:]), backend or self.backend
         inputs: dict[str, Any] = {}
-        key: list[Any] = [kernel, device, sites < _FEW_SITES]
+        key: list[Any] = [kernel, device]
         for name, value in given.items():
             if isinstance(value, Tensor):
                 inputs[name] = (value if value.device == device else value.to(device)).contiguous()
@@ -91,6 +104,10 @@ class Launcher:
                 key += (name,)
         if "seed" in inputs and inputs["seed"].ndim:
             return self._one_by_one(kernel, shape, device, inputs, layouts)
+        if self._by_site is not None:
+            runs, inputs = self._by_site.regrouped(kernel, shape, device, inputs)
+            batch, sites = batch * runs, sites // runs
+        key.append(sites < _FEW_SITES)
         for name, (_, dtype) in layouts.items():
             key += name, dtype
         entry = self._compiled.get(identity := (backend, *key))
@@ -103,7 +120,7 @@ class Launcher:
             else inputs
         )
         outputs = compiled(batch, sites, spread, layouts)
-        return self._explain(kernel, shape, device, inputs, layouts) if outputs is None else outputs
+        return self._explain(kernel, shape, batch, device, inputs, layouts) if outputs is None else outputs
 
     def _compile(
         self, name: str, backend: str, device: torch.device, inputs: Inputs, layouts: Layouts, sites: int
@@ -124,18 +141,18 @@ class Launcher:
         results = []
         for i in range(shape[0]):
             own = {name: v[i : i + 1] if isinstance(v, Tensor) and v.ndim else v for name, v in inputs.items()}
-            results.append(self.run(kernel, (1, *shape[1:]), device, own | {"seed": own["seed"][0]}, single))  # type: ignore[index]
+            results.append(self._run_kernel(kernel, (1, *shape[1:]), device, own | {"seed": own["seed"][0]}, single))  # type: ignore[index]
         return {name: torch.cat([result[name] for result in results]) for name in layouts}
 
     def _explain(
-        self, name: str, shape: tuple[int, ...], device: torch.device, inputs: Inputs, layouts: Layouts
+        self, name: str, shape: tuple[int, ...], batch: int, device: torch.device, inputs: Inputs, layouts: Layouts
     ) -> NoReturn:
         """A kernel tells only that some check failed. The PyTorch back end finds which, and where."""
         variant = variant_of(self._kernels[name], inputs, layouts)
         diagnosis = Variant(variant.kernel.diagnosis(), {**variant.dtypes, FAULT: "int64"}, variant.work)
         launch = backends.choose("torch", device.type)(diagnosis, device)
         with torch.no_grad():
-            found = launch(shape[0], math.prod(shape[1:]), inputs, {FAULT: (shape, torch.int64)})
+            found = launch(batch, math.prod(shape) // batch, inputs, {FAULT: (shape, torch.int64)})
         assert found is not None
         codes = found[FAULT]
         if not codes.any():
@@ -144,6 +161,8 @@ class Launcher:
         check, place = variant.kernel.checks[first - 1], (codes == first).nonzero()[0].tolist()
         value: Any = inputs[check.subject]
         if isinstance(value, Tensor):
+            # With parameters by site, a time is repeated for each run of sites.
+            value = value[:: batch // shape[0]] if value.shape == (batch,) else value
             value = value[tuple(place[: value.ndim])].tolist()
         raise Error(check.message.format(value=value, place=f"at index {place}"))
 

@@ -25,8 +25,17 @@ def main_variants(program: Program, dtype: torch.dtype = torch.float32) -> list[
         ),
         "step": ({"out": real, "xt": state, "t": 1.0, "s": 0.0, "seed": seed}, {"xs": state_type}),
     }
+    if program.coupling is not None:
+        launches = {
+            "corrupt": (launches["corrupt"][0], {"origin": dtype, "noise": dtype}),
+            "noised": ({"natural": real}, {"xt": dtype}),
+            "loss": ({"x0": state, "xt": state, "t": time}, {"origin": dtype, "state": dtype}),
+            "step": (launches["step"][0], {"state": dtype, "noise": dtype}),
+            "stepped": ({"natural": real}, {"xs": dtype}),
+        } | ({"moments": ({"t": time}, {"values": torch.float64})} if "moments" in program.kernels else {})
+    by_site = dict.fromkeys(program.by_site, time)
     return [
-        variant_of(program.kernels[name], given, {output: ((), kind) for output, kind in outputs.items()})
+        variant_of(program.kernels[name], given | by_site, {output: ((), kind) for output, kind in outputs.items()})
         for name, (given, outputs) in launches.items()
     ]
 

@@ -137,7 +137,7 @@ class GaussianScheme:
         if self.predict != "flow":
             # With no signal left at t, a noise says nothing of z₀, and the neutral start stands in for it.
             kept = [entry > _LEAST_SIGNAL_KEPT for entry in forward.pivots()] if forward.is_diagonal() else None
-            early = self.clock.t < self.flow.last_time if self.flow.numbers.singular else True
+            early = self.clock.t < self.clock.last if self.flow.numbers.singular else True
             informed = [fn.every([k] if kept else []) & early for k in kept or forward.pivots()]
             whole = back
             back = Matrix(self.size, lambda i, j: fn.where(informed[j], whole[i, j], 0.0))
