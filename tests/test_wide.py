@@ -216,7 +216,7 @@ def test_the_default_network_starts_from_the_moments_of_the_data(built, name):
 
 def test_a_thousand_coordinates_are_never_written_out():
     E, sigma = dmmc.Positive(1024), np.tril(np.full((1024, 1024), 0.02)) + np.eye(1024)
-    generator = dmmc.Generator(E, volatility=sp.diag(*E.x) * dmmc.Table("S", sigma))
+    generator = dmmc.Generator(E, volatility=dmmc.diag(E.x) @ sigma)
     assert r"\operatorname{diag}(x)" in dmmc.derive(generator).latex()
     model, x0 = dmmc.compile(generator, backend="torch"), torch.ones(64, 1024, dtype=torch.float64)
     logs = model.corrupt(x0, 0.25, generator=seeded()).log().numpy() + (sigma**2).sum(1) / 8

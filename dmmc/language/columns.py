@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from dmmc.language.exact import MAX_WRITTEN_OUT
+from dmmc.errors import Error
+from dmmc.language.exact import MAX_WRITTEN_OUT, expressions
 from dmmc.language.symbols import Table
 
 
@@ -25,6 +26,22 @@ class State(sp.ImmutableDenseMatrix):
         return super().__rmul__(other)
 
     __rmatmul__ = __rmul__
+
+
+class _Diagonal(sp.ImmutableSparseMatrix):
+    def __mul__(self, other: Any) -> Any:
+        numbers = numbers_of(other) if self.rows > MAX_WRITTEN_OUT and getattr(other, "shape", (1,))[-1] > 1 else None
+        return super().__mul__(other if numbers is None else Table("S", numbers))
+
+    __matmul__ = __mul__
+
+
+def diag(entries: Any) -> sp.ImmutableSparseMatrix:
+    """The diagonal matrix of a column, as in `dmmc.diag(E.x) * sigma`. At d = 1,024 `sympy.diag` takes seconds."""
+    column = entries if isinstance(entries, sp.MatrixBase) else expressions(entries, "The argument of diag")
+    if not column.is_Matrix or 1 not in column.shape:
+        raise Error("diag takes a column, such as E.x on a vector space.")
+    return _Diagonal(len(column), len(column), {(i, i): entry for i, entry in enumerate(column.flat())})
 
 
 def column(symbols: Sequence[sp.Symbol]) -> sp.ImmutableMatrix:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import sympy as sp
 
+from dmmc.calculus.budget import within_budget
 from dmmc.calculus.integrals import shortest, time_integral
 from dmmc.language.symbols import t, written_out
 
@@ -77,8 +78,26 @@ def _response(rate: sp.Expr, decay: sp.Expr, source: sp.Expr, end_time: float) -
     level = shortest(-source / rate)
     if not level.has(t):
         return level * (1 - decay)
+    if (solved := within_budget(lambda: _in_powers_of_decay(level, time_integral(rate, end_time)))) is not None:
+        return solved
     integral = time_integral(shortest(source / decay), end_time)
     if integral.has(sp.Integral):
         return decay * integral
     # Multiplying through cancels the growing exponentials, which would overflow.
     return shortest(sp.Add(*(sp.powsimp(decay * term) for term in sp.Add.make_args(integral))))
+
+
+def _in_powers_of_decay(level: sp.Expr, exponent: sp.Expr) -> sp.Expr | None:
+    """y, if it relaxes to a polynomial in u = exp(`exponent`). Factored, (1 − u)² keeps the digits that its terms lose."""
+    u = sp.Dummy(positive=True)
+
+    def alike(expr: sp.Expr) -> sp.Expr:
+        return expr.xreplace({integral: integral.as_dummy() for integral in expr.atoms(sp.Integral)})
+
+    orders = {power: sp.cancel(alike(power.exp) / alike(exponent)) for power in level.atoms(sp.exp)}
+    level = level.xreplace({power: u**order for power, order in orders.items() if order.is_Integer and abs(order) < 9})
+    if level.has(t) or not level.is_polynomial(u):
+        return None
+    terms = sp.Poly(level, u).terms()
+    solved = sp.factor(sp.Add(*(-c * u * sp.log(u) if k == 1 else c * (u - u**k) / (k - 1) for (k,), c in terms)))
+    return solved.xreplace({sp.log(u): exponent, u: sp.exp(exponent)})

@@ -15,7 +15,8 @@ from dmmc.language.numeric import evaluate
 from dmmc.language.probing import probe_times
 from dmmc.language.spaces import Continuous
 from dmmc.language.symbols import t
-from dmmc.language.wide import RULE, NotSeparable, Piece, WideTerms, one_schedule, wide_terms
+from dmmc.language.wide import RULE, NotSeparable, Piece, WideTerms, one_schedule
+from dmmc.language.wide_reader import wide_terms
 from dmmc.laws.base import Formula, NoMatch, Reference, Statement, Transition
 from dmmc.laws.change_of_variable import Z, natural_coordinate
 from dmmc.laws.flow import LinearFlow

@@ -7,6 +7,7 @@ from typing import Any
 import sympy as sp
 
 from dmmc.errors import Error
+from dmmc.language.columns import diag
 from dmmc.language.exact import MAX_WRITTEN_OUT, expressions
 from dmmc.language.generator import Generator
 from dmmc.language.spaces import Positive, Real
@@ -59,4 +60,4 @@ def geometric_brownian(sigma: Any = ((2, 0), (1, 2))) -> Generator:
     rows = (getattr(sigma, "shape", None) or [len(sigma) if isinstance(sigma, list | tuple) else 0])[0]
     sigma = Table("Sigma", sigma) if rows > MAX_WRITTEN_OUT else expressions(sigma, "sigma")
     E = Positive(rows or None)
-    return Generator(E, volatility=sp.diag(*E.x) * sigma if rows else sigma * E.x)
+    return Generator(E, volatility=diag(E.x) * sigma if rows else sigma * E.x)

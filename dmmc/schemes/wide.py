@@ -87,7 +87,7 @@ def _ratios(
         whitened = np.linalg.solve(np.linalg.cholesky(covariance), signal)
         return np.sqrt(np.maximum(np.linalg.eigvalsh(whitened @ whitened.T)[::-1], 0))
 
-    count = 1 if series is None else 96 if series.is_diagonal else int(np.clip(2**29 // size**3, 3, 96))
+    count = 1 if series is None else 96 if series.is_diagonal else int(np.clip(2**29 // size**3, 2, 96))
     probes = np.unique(np.linspace(0, len(times) - 1, count).astype(int))
     signal, deviation = scalar(times)
     logs = np.log(np.maximum(signal, 1e-300) / deviation)
