@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dmmc.compiler import compile
     from dmmc.derivation import Derivation, derive
     from dmmc.errors import Error
+    from dmmc.language.columns import diag
     from dmmc.language.generator import Generator
     from dmmc.language.spaces import Finite, Positive, Real, Torus
     from dmmc.language.symbols import Parameter, Table, t
@@ -22,6 +23,7 @@ _HOMES = {
     "compiler": ["compile"],
     "derivation": ["Derivation", "derive"],
     "errors": ["Error"],
+    "language.columns": ["diag"],
     "language.generator": ["Generator"],
     "language.spaces": ["Finite", "Positive", "Real", "Torus"],
     "language.symbols": ["Parameter", "Table", "t"],
@@ -31,7 +33,7 @@ _HOMES = {
 }
 __all__ = [
     "MLP", "Derivation", "Error", "Finite", "Generator", "Model", "Parameter", "Positive", "Real", "Table",
-    "Torus", "compile", "derive", "fit", "processes", "t",
+    "Torus", "compile", "derive", "diag", "fit", "processes", "t",
 ]  # fmt: skip
 
 

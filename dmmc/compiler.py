@@ -14,6 +14,7 @@ from sympy.core.function import AppliedUndef
 
 from dmmc.errors import Error
 from dmmc.ir.program import Choices, Program, Site
+from dmmc.language.by_site import BySite
 from dmmc.language.generator import Generator
 from dmmc.language.spaces import Continuous, Finite, Space
 from dmmc.laws.base import Transition
@@ -21,16 +22,22 @@ from dmmc.laws.gaussian import GaussianLaw
 from dmmc.laws.rules import transition_law
 from dmmc.laws.sampled import SampledLaw
 from dmmc.laws.target_rate import TargetRateLaw
+from dmmc.laws.wide import WideGaussianLaw
 from dmmc.lower.expressions import NotLowerable
 from dmmc.runtime.model import Model
 from dmmc.schemes.chain_program import chain_program
 from dmmc.schemes.gaussian_program import gaussian_program
 from dmmc.schemes.potentials import adapted
 from dmmc.schemes.sampled_program import sampled_program
+from dmmc.schemes.wide import wide_program
 
 MAX_PROPOSALS = 64
 _OBJECTIVES = ("auto", "incoming", "density_free", "logistic")
-_SCHEMES: dict[type, Callable[..., Program]] = {GaussianLaw: gaussian_program, TargetRateLaw: chain_program}
+_SCHEMES: dict[type, Callable[..., Program]] = {
+    GaussianLaw: gaussian_program,
+    TargetRateLaw: chain_program,
+    WideGaussianLaw: wide_program,
+}
 
 
 def compile(
@@ -58,8 +65,14 @@ def compile(
     if not isinstance(generator, Generator):
         raise Error(f"compile takes a dmmc.Generator, not {type(generator).__name__}.")
     choices = _choices(predict, objective, t_min, proposals)
-    _require_values(generator.drift, generator.diffusion, generator.jump)
+    terms = (generator.drift, generator.diffusion, generator.jump) if generator.wide is None else ()
+    _require_values(*terms)
     law = transition_law(generator)  # sympy: which rule applies, and the law's coefficients
+    if not isinstance(law, GaussianLaw) and (varying := BySite(*terms).parameters):
+        raise Error(
+            f"Parameter {varying[0].name!r} varies by site, which needs a Gaussian law, or its image under one change "
+            "of variable for all sites. Give it one value, or run a generator per channel in a dmmc.Product."
+        )
     try:
         program = _program(generator, law, choices)  # IR: no sympy from here on
     except NotLowerable as error:

@@ -113,7 +113,7 @@ class Derivation:
 
     @functools.cached_property
     def _appendix(self) -> Document:
-        return appendix(self._operators, self.transition, self.reference)
+        return appendix(self.generator, self.transition, self.reference)
 
     def _function(self, value: Any, name: str) -> sp.Expr:
         return arguments.function(value, name, self.generator.space)

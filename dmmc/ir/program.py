@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dmmc.errors import Error
+from dmmc.ir.coupling import Coupling
 from dmmc.ir.kernel import Kernel
 
 
@@ -60,7 +61,8 @@ class Pace:
 class Program:
     """`memory[i]` bounds, in total variation, how much of its start a site keeps at `pace.times[i]`.
 
-    It is empty where that must be measured. A potential is rated at `proposals` jumps from a site.
+    It is empty where that must be measured. A potential is rated at `proposals` jumps from a site. A wide site has
+    a `coupling`, and `by_site` holds the array for each input that stands for a parameter that varies by site.
     """
 
     site: Site
@@ -72,10 +74,12 @@ class Program:
     memory: tuple[float, ...]
     objective: str = "incoming"
     proposals: int = 0
+    coupling: Coupling | None = None
+    by_site: dict[str, Any] = field(default_factory=dict)
 
     def reads(self, kernel: str, name: str) -> bool:
         """Whether a kernel needs this input. One that a declaration makes irrelevant has been folded away."""
-        return name in self._inputs[kernel]
+        return name in self._inputs[kernel] or (self.coupling is not None and name == "out")
 
     @functools.cached_property
     def _inputs(self) -> dict[str, set[str]]:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import copy
+import functools
 from typing import Any
 
 import sympy as sp
 
 from dmmc.errors import Error
-from dmmc.language.exact import expressions
+from dmmc.language.exact import MAX_WRITTEN_OUT, expressions
 from dmmc.language.probing import Terms
 from dmmc.language.spaces import Finite, Real, Space, Torus
 from dmmc.language.symbols import positive_number
 from dmmc.language.validation import validate
+from dmmc.language.wide import WideTerms
+from dmmc.language.wide_reader import declared_wide
 
 
 class Generator:
@@ -32,8 +35,11 @@ class Generator:
         reference: A `torch.distributions` law of one site to start sampling from.
         transition: Reserved for a user's own transition law.
 
-    Whatever the space, `drift` is kept as a column and `diffusion` as a square matrix.
+    Whatever the space, `drift` is kept as a column and `diffusion` as a square matrix. A site of more than 16
+    coordinates keeps `wide` instead, and writes those two out when they are asked for.
     """
+
+    wide: WideTerms | None = None
 
     def __init__(
         self,
@@ -55,14 +61,27 @@ class Generator:
         if not isinstance(compensated, bool):
             raise Error(f"compensated must be True or False, not {compensated!r}.")
         self.space = space
-        self.drift = _column(expressions(drift, "drift"), space)
-        self.diffusion = _diffusion(expressions(diffusion, "diffusion"), volatility, space)
         self.jump = _scalar(expressions(jump, "jump"))
         self.compensated = compensated and not isinstance(space, Finite)
         self.horizon = positive_number(horizon, "horizon")
         self.reference = _reference(reference, space)
         self.end_time = float(self.horizon)
+        if len(space.xs) > MAX_WRITTEN_OUT:
+            self.wide = declared_wide(space, drift, diffusion, volatility, self.jump, self.end_time)
+            return
+        self.drift = _column(expressions(drift, "drift"), space)
+        self.diffusion = _diffusion(expressions(diffusion, "diffusion"), volatility, space)
         validate(Terms(space, self.drift, self.diffusion, self.jump, self.end_time))
+
+    @functools.cached_property
+    def drift(self) -> sp.ImmutableMatrix:
+        assert self.wide is not None
+        return self.wide.drift_entries(self.space)
+
+    @functools.cached_property
+    def diffusion(self) -> sp.ImmutableMatrix:
+        assert self.wide is not None
+        return self.wide.diffusion_entries(self.space)
 
     def without_jumps(self, added_drift: sp.MatrixBase) -> Generator:
         """The motion between jumps, unwrapped. It need not be a valid declaration by itself: it may have no noise."""
@@ -73,6 +92,8 @@ class Generator:
         return motion
 
     def __repr__(self) -> str:
+        if self.wide is not None:
+            return f"Generator({self.space}, coupled by constant matrices, horizon={self.horizon})"
         terms = {"drift": self.drift, "diffusion": self.diffusion}
         parts = [
             f"{name}={term[0] if self.space.d is None else term.tolist()}"

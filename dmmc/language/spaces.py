@@ -9,9 +9,10 @@ from typing import Any
 import sympy as sp
 
 from dmmc.errors import Error
+from dmmc.language.columns import column
 from dmmc.language.symbols import Coordinate, positive_number
 
-MAX_DIMENSION = 16
+MAX_DIMENSION = 1024
 MAX_STATES = 2**24
 
 
@@ -40,7 +41,7 @@ class Space:
 
         self.xs, self.ys, self.x0s = map(coordinates, ("x", "y", "x0"))
         self.x, self.y, self.x0 = (
-            symbols[0] if d is None else sp.ImmutableMatrix(symbols) for symbols in (self.xs, self.ys, self.x0s)
+            symbols[0] if d is None else column(symbols) for symbols in (self.xs, self.ys, self.x0s)
         )
 
 

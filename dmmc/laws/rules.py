@@ -8,8 +8,9 @@ from dmmc.laws.gaussian import GaussianLaw
 from dmmc.laws.levy import LevyLaw
 from dmmc.laws.simulated import SimulatedLaw
 from dmmc.laws.target_rate import TargetRateLaw
+from dmmc.laws.wide import WideGaussianLaw
 
-RULES = (GaussianLaw, TargetRateLaw, LevyLaw, SimulatedLaw)
+RULES = (WideGaussianLaw, GaussianLaw, TargetRateLaw, LevyLaw, SimulatedLaw)
 
 
 class UnknownLaw(Transition):
@@ -19,7 +20,7 @@ class UnknownLaw(Transition):
 
 def transition_law(generator: Generator) -> Transition:
     reasons: list[str] = []
-    for rule in RULES:
+    for rule in RULES if generator.wide is None else (WideGaussianLaw,):
         try:
             law = rule(generator)
             if isinstance(law, SimulatedLaw):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dmmc.ir import functions as fn
 from dmmc.ir.gradient import gradient
 from dmmc.ir.kernel import Check, Output
-from dmmc.ir.nodes import COLUMN, Buffer, Level, Node, lift, named
+from dmmc.ir.nodes import COLUMN, Buffer, Level, Node, lift, named, table
 from dmmc.ir.ops import Kind
 
 MASK = Buffer("mask", Kind.BOOL, Level.ROW, default=True)[0]
@@ -23,9 +23,11 @@ class Clock:
 
     def __init__(self, end_time: float, last_time: float) -> None:
         self.last_time = last_time
-        self.exact = named("t", fn.minimum(_T, end_time))
-        self.t, self.s = named("t", fn.minimum(_T, last_time)), named("s", fn.minimum(_S, last_time))
-        in_range = (_T >= 0) & (_T <= end_time * _ROUNDING)
+        ends = table("horizon", (end_time, last_time))  # the horizon may be a parameter
+        end, self.last = ends[0], ends[int(last_time != end_time)]
+        self.exact = named("t", fn.minimum(_T, end))
+        self.t, self.s = named("t", fn.minimum(_T, self.last)), named("s", fn.minimum(_S, self.last))
+        in_range = (_T >= 0) & (_T <= end * _ROUNDING)
         self.from_zero = (Check(in_range, "t", f"t = {{value}} is outside the time range [0, {end_time:g}]."),)
         self.after_zero = (
             *self.from_zero,

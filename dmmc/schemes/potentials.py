@@ -20,6 +20,7 @@ from dmmc.schemes.common import MASK, Clock, row_output
 from dmmc.schemes.dynamics import Dynamics, Values
 from dmmc.schemes.motion import motion_loss
 from dmmc.schemes.weighted import jump_loss
+from dmmc.schemes.wide import density_free
 
 _XT, _X0 = (Buffer(name, Kind.INT, Level.ROW)[0] for name in ("xt", "x0"))
 
@@ -29,6 +30,8 @@ def adapted(program: Program, generator: Generator, predict: str, objective: str
     added: list[Kernel] = []
     if program.site.states and predict == "potential":
         added = [_state_proposals(generator, program, objective), jump_loss(objective)]
+    elif objective != "incoming" and program.coupling is not None:
+        added = [density_free(program)]
     elif objective != "incoming":
         added = [motion_loss(Dynamics(SampledLaw(generator), program.site))]
     kernels = program.kernels | {kernel.name: kernel for kernel in added}

@@ -44,10 +44,15 @@ class GaussianBaseline(nn.Module):
         sites, d = inputs.site_shape(x.shape, site, "x"), site.d or 1
         given = {"xt": x, "t": t, "mean": self.mean.expand_as(x), "deviation": self.deviation.expand_as(x)}
         shapes = {"features": (len(x), self.size), "clarity": (len(x), self.size // d), "base": x.shape}
-        layouts = {name: (shape, dtype) for name, shape in (shapes | {"gain": (*sites, d, d)}).items()}
+        is_wide = self.launch.program.coupling is not None
+        shapes |= {} if is_wide else {"gain": (*sites, d, d)}
+        layouts = {name: (shape, dtype) for name, shape in shapes.items()}
         found = self.launch("conditioning", sites, x.device, given, layouts)
 
         def corrected(correction: Tensor) -> Tensor:
+            if is_wide:  # a gain of d × d numbers per site would be too large to write out
+                moved = given | {"correction": correction}
+                return self.launch("conditioning", sites, x.device, moved, {"base": layouts["base"]})["base"]
             # Not matmul, which autocast would round to half precision.
             return found["base"] + (found["gain"] * correction.view(*sites, 1, d)).sum(-1).view(x.shape)
 
