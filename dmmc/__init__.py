@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dmmc.compiler import compile
     from dmmc.derivation import Derivation, derive
     from dmmc.errors import Error
+    from dmmc.language.columns import diag
     from dmmc.language.generator import Generator
     from dmmc.language.product import Product
     from dmmc.language.spaces import Counts, Finite, Interval, Positive, Real, Simplex, Torus
@@ -24,6 +25,7 @@ _HOMES = {
     "compiler": ["compile"],
     "derivation": ["Derivation", "derive"],
     "errors": ["Error"],
+    "language.columns": ["diag"],
     "language.generator": ["Generator"],
     "checking.report": ["check"],
     "language.product": ["Product"],

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import sympy as sp
 import torch
+from oracles.chain import Chain, Joint
 from scipy import stats
 
 import dmmc
 from dmmc import processes, t
-from oracles.chain import Chain, Joint
 
 RANDOM = np.random.default_rng(0).uniform(0.1, 1, (6, 6))
 X, Y = np.indices((6, 6))

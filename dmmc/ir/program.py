@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dmmc.errors import Error
+from dmmc.ir.coupling import Coupling
 from dmmc.ir.kernel import Kernel
 from dmmc.ir.rates import DenseRates
 
@@ -77,7 +78,8 @@ class Program:
     """`memory[i]` bounds, in total variation, how much of its start a site keeps at `pace.times[i]`.
 
     It is empty where that must be measured. A potential is rated at `proposals` jumps from a site. Where the drift
-    `is_superlinear`, the backward process explodes unless the score holds it in.
+    `is_superlinear`, the backward process explodes unless the score holds it in. A dense chain has `rates`, a wide site
+    a `coupling`, and `by_site` holds the array for each input that stands for a parameter that varies by site.
     """
 
     site: Site
@@ -91,10 +93,12 @@ class Program:
     proposals: int = 0
     is_superlinear: bool = False
     rates: DenseRates | None = None
+    coupling: Coupling | None = None
+    by_site: dict[str, Any] = field(default_factory=dict)
 
     def reads(self, kernel: str, name: str) -> bool:
         """Whether a kernel needs this input. One that a declaration makes irrelevant has been folded away."""
-        return name in self._inputs[kernel]
+        return name in self._inputs[kernel] or (self.coupling is not None and name == "out")
 
     @functools.cached_property
     def _inputs(self) -> dict[str, set[str]]:

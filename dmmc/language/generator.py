@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import copy
+import functools
 from typing import Any
 
 import sympy as sp
 
 from dmmc.errors import Error
-from dmmc.language.exact import expression, expressions
+from dmmc.language.exact import MAX_WRITTEN_OUT, expression, expressions
 from dmmc.language.probing import Terms
 from dmmc.language.spaces import Discrete, Real, Space, Torus
 from dmmc.language.symbols import positive_number
 from dmmc.language.validation import check_symbols, validate
+from dmmc.language.wide import WideTerms
+from dmmc.language.wide_reader import declared_wide
 
 
 class Generator:
@@ -35,8 +38,11 @@ class Generator:
         auxiliary: Coordinates that the data lacks, each with a `torch.distributions` law at time 0, as in
             `{E.x[1]: Normal(0, 0.1)}`.
 
-    Whatever the space, `drift` is kept as a column and `diffusion` as a square matrix.
+    Whatever the space, `drift` is kept as a column and `diffusion` as a square matrix. A site of more than 16
+    coordinates keeps `wide` instead, and writes those two out when they are asked for.
     """
+
+    wide: WideTerms | None = None
 
     def __init__(
         self,
@@ -57,8 +63,6 @@ class Generator:
         if not isinstance(compensated, bool):
             raise Error(f"compensated must be True or False, not {compensated!r}.")
         self.space = space
-        self.drift = _column(expressions(drift, "drift"), space)
-        self.diffusion = _diffusion(expressions(diffusion, "diffusion"), volatility, space)
         self.jump = _scalar(expressions(jump, "jump"))
         self.compensated = compensated and not isinstance(space, Discrete)
         self.horizon = positive_number(horizon, "horizon")
@@ -66,7 +70,22 @@ class Generator:
         self.transition = _transition(transition, space)
         self.auxiliary = _auxiliary(auxiliary, space)
         self.end_time = float(self.horizon)
+        if len(space.xs) > MAX_WRITTEN_OUT:
+            self.wide = declared_wide(space, drift, diffusion, volatility, self.jump, self.end_time)
+            return
+        self.drift = _column(expressions(drift, "drift"), space)
+        self.diffusion = _diffusion(expressions(diffusion, "diffusion"), volatility, space)
         validate(Terms(space, self.drift, self.diffusion, self.jump, self.end_time))
+
+    @functools.cached_property
+    def drift(self) -> sp.ImmutableMatrix:
+        assert self.wide is not None
+        return self.wide.drift_entries(self.space)
+
+    @functools.cached_property
+    def diffusion(self) -> sp.ImmutableMatrix:
+        assert self.wide is not None
+        return self.wide.diffusion_entries(self.space)
 
     def without_jumps(self, added_drift: sp.MatrixBase) -> Generator:
         """The motion between jumps, unwrapped. It need not be a valid declaration by itself: it may have no noise."""
@@ -77,6 +96,8 @@ class Generator:
         return motion
 
     def __repr__(self) -> str:
+        if self.wide is not None:
+            return f"Generator({self.space}, coupled by constant matrices, horizon={self.horizon})"
         terms = {"drift": self.drift, "diffusion": self.diffusion}
         parts = [
             f"{name}={term[0] if self.space.d is None else term.tolist()}"

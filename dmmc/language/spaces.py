@@ -9,10 +9,11 @@ from typing import Any
 import sympy as sp
 
 from dmmc.errors import Error
+from dmmc.language.columns import column
 from dmmc.language.exact import expression
 from dmmc.language.symbols import Coordinate, positive_number, with_values
 
-MAX_DIMENSION = 16
+MAX_DIMENSION = 1024
 MAX_STATES = 2**24
 MAX_COUNT = 2**31 - 1
 
@@ -42,7 +43,7 @@ class Space:
 
         self.xs, self.ys, self.x0s = map(coordinates, ("x", "y", "x0"))
         self.x, self.y, self.x0 = (
-            symbols[0] if d is None else sp.ImmutableMatrix(symbols) for symbols in (self.xs, self.ys, self.x0s)
+            symbols[0] if d is None else column(symbols) for symbols in (self.xs, self.ys, self.x0s)
         )
 
     @property

@@ -6,11 +6,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import sympy as sp
 
+from dmmc.calculus.budget import within_budget
 from dmmc.calculus.integrals import shortest, time_integral
 from dmmc.language.symbols import t, written_out
 
@@ -38,8 +40,11 @@ class LinearFlow:
     def is_coupled(self) -> bool:
         return any(self.slope[i, j] != 0 for i in range(self.size) for j in range(self.size) if i != j)
 
+    def mapped(self, image: Callable[[sp.ImmutableMatrix], sp.ImmutableMatrix]) -> LinearFlow:
+        return LinearFlow(image(self.slope), image(self.forcing), image(self.noise), self.end_time)
+
     def written_out(self) -> LinearFlow:
-        return LinearFlow(written_out(self.slope), written_out(self.forcing), written_out(self.noise), self.end_time)
+        return self.mapped(written_out)
 
     def closed_form(self) -> Moments | None:
         """The solution for a diagonal A, with integrals left where they have no closed form."""
@@ -73,8 +78,26 @@ def _response(rate: sp.Expr, decay: sp.Expr, source: sp.Expr, end_time: float) -
     level = shortest(-source / rate)
     if not level.has(t):
         return level * (1 - decay)
+    if (solved := within_budget(lambda: _in_powers_of_decay(level, time_integral(rate, end_time)))) is not None:
+        return solved
     integral = time_integral(shortest(source / decay), end_time)
     if integral.has(sp.Integral):
         return decay * integral
     # Multiplying through cancels the growing exponentials, which would overflow.
     return shortest(sp.Add(*(sp.powsimp(decay * term) for term in sp.Add.make_args(integral))))
+
+
+def _in_powers_of_decay(level: sp.Expr, exponent: sp.Expr) -> sp.Expr | None:
+    """y, if it relaxes to a polynomial in u = exp(`exponent`). Factored, (1 − u)² keeps the digits that its terms lose."""
+    u = sp.Dummy(positive=True)
+
+    def alike(expr: sp.Expr) -> sp.Expr:
+        return expr.xreplace({integral: integral.as_dummy() for integral in expr.atoms(sp.Integral)})
+
+    orders = {power: sp.cancel(alike(power.exp) / alike(exponent)) for power in level.atoms(sp.exp)}
+    level = level.xreplace({power: u**order for power, order in orders.items() if order.is_Integer and abs(order) < 9})
+    if level.has(t) or not level.is_polynomial(u):
+        return None
+    terms = sp.Poly(level, u).terms()
+    solved = sp.factor(sp.Add(*(-c * u * sp.log(u) if k == 1 else c * (u - u**k) / (k - 1) for (k,), c in terms)))
+    return solved.xreplace({sp.log(u): exponent, u: sp.exp(exponent)})

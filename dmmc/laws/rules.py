@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dmmc.language.generator import Generator
 from dmmc.laws.base import NoMatch, Reference, Transition
-from dmmc.laws.declared import verify
 from dmmc.laws.counts import CountsLaw
+from dmmc.laws.declared import verify
 from dmmc.laws.dense import DenseLaw
 from dmmc.laws.gaussian import GaussianLaw
 from dmmc.laws.images import ImagesLaw
@@ -13,9 +13,22 @@ from dmmc.laws.levy import LevyLaw
 from dmmc.laws.simulated import SimulatedLaw
 from dmmc.laws.square_root import SquareRootLaw
 from dmmc.laws.target_rate import TargetRateLaw
+from dmmc.laws.wide import WideGaussianLaw
 from dmmc.laws.wright_fisher import JacobiLaw, WrightFisherLaw
 
-RULES = (GaussianLaw, TargetRateLaw, DenseLaw, CountsLaw, ImagesLaw, SquareRootLaw, JacobiLaw, WrightFisherLaw, LevyLaw, SimulatedLaw)
+RULES = (
+    WideGaussianLaw,
+    GaussianLaw,
+    TargetRateLaw,
+    DenseLaw,
+    CountsLaw,
+    ImagesLaw,
+    SquareRootLaw,
+    JacobiLaw,
+    WrightFisherLaw,
+    LevyLaw,
+    SimulatedLaw,
+)
 
 
 class UnknownLaw(Transition):
@@ -27,7 +40,7 @@ def transition_law(generator: Generator) -> Transition:
     if generator.transition is not None:
         verify(generator)
     reasons: list[str] = []
-    for rule in RULES:
+    for rule in RULES if generator.wide is None else (WideGaussianLaw,):
         try:
             law = rule(generator)
             if isinstance(law, SimulatedLaw):

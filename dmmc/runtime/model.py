@@ -14,8 +14,8 @@ from dmmc.errors import Error
 from dmmc.ir.program import Program
 from dmmc.runtime import inputs, sampling, seeds
 from dmmc.runtime.auxiliary import Auxiliary
-from dmmc.runtime.inputs import Time
 from dmmc.runtime.dense.launcher import launcher_for
+from dmmc.runtime.inputs import Time
 from dmmc.runtime.loss import LossCall, check_loss_options, draw_times, weighted
 from dmmc.runtime.network import Network
 from dmmc.runtime.objectives import Estimate

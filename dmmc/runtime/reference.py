@@ -13,8 +13,8 @@ from torch.distributions import Distribution
 from dmmc.errors import Error
 from dmmc.runtime import seeds
 from dmmc.runtime.bulk import bulk_inputs, bulk_of
-from dmmc.runtime.dense.launcher import DenseLauncher
 from dmmc.runtime.calibration import Calibration
+from dmmc.runtime.dense.launcher import DenseLauncher
 from dmmc.runtime.launch import Launcher
 
 _MOST_MEMORY = 0.02
