@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SHOWN := variance_preserving geometric_brownian masking uniform
 
-.PHONY: demo test lint benchmarks kernels
+.PHONY: demo test lint benchmarks kernels gallery
 
 demo: .venv/core
 	$(BIN)/dmmc demo
@@ -23,6 +23,9 @@ kernels: .venv/core
 	  $(BIN)/python -c "import dmmc; print(dmmc.compile(dmmc.processes.$$name()).source('triton'), end='')" \
 	    > kernels/$$name.py || exit 1; \
 	done
+
+gallery: .venv/core
+	$(BIN)/python docs/gallery.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

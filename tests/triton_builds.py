@@ -1,5 +1,7 @@
 """Builds every Triton kernel of one process ahead of time, and prints a JSON report.
 
+Given a name from dmmc.processes in place of a case, it builds the kernels of one training step and one sampling step.
+
 It runs as a script, because Triton cannot compile in a process that has its interpreter switched on.
 """
 
@@ -25,6 +27,7 @@ from dmmc.emit.triton_printer import TIME_TILE, TritonPrinter
 from dmmc.runtime import cache
 from dmmc.runtime.backends import on_torch
 from dmmc.runtime.backends.on_triton import build_options
+from dmmc.runtime.source import main_variants
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -61,12 +64,10 @@ CASES = {
     "vp": (processes.variance_preserving, "noise"),
     "gbm": (processes.geometric_brownian, "score"),
     "coupled": (coupled, "flow"),
-    "masking": (processes.masking, "data"),
-    "uniform": (processes.uniform, "log_ratio"),
+    "masked": (processes.masking, "data"),
+    "ratios": (processes.uniform, "log_ratio"),
     "weighted": (lambda: weighted(3000), "data"),
     "small": (lambda: weighted(6), "log_ratio"),
-    "torus": (processes.torus_jumps, "potential"),
-    "stable": (processes.alpha_stable, "potential"),
     "simulated": (simulated, "potential"),
 }
 
@@ -150,9 +151,13 @@ def spills(built, target):
 
 
 if __name__ == "__main__":
-    declare, predict = CASES[sys.argv[1]]
+    if sys.argv[1] in CASES:
+        declare, predict = CASES[sys.argv[1]]
+        variants = launched_variants(dmmc.compile(declare(), predict, backend="torch"))
+    else:
+        variants = main_variants(dmmc.compile(getattr(processes, sys.argv[1])()).program)
     report = []
-    for variant in launched_variants(dmmc.compile(declare(), predict, backend="torch")):
+    for variant in variants:
         for name, source, tile in builds(variant):
             for label, target in TARGETS.items():
                 built = triton.compile(source, target=target, options=build_options(tile, target.backend == "cuda"))

@@ -24,7 +24,7 @@ _SIMPSON = np.array([1, 4, 2, 4, 1]) / 12
 
 def by_density(generator: Generator, model: Model, toy: Toy) -> Finding:
     """Inflow less outflow against the change in p, relative to the size of all three."""
-    space, states, worst = generator.space, np.arange(model.site.states or _MOST_COUNT), (0.0, "")
+    space, states, worst = generator.space, np.arange(_MOST_COUNT if model.site.moves else model.site.states), (0.0, "")
     for start in toy.points[::2].tolist():
         for time in model.horizon * np.array(_TIMES):
             step, tokens = 1e-5 * time, torch.from_numpy(states).expand(3, -1)
@@ -48,6 +48,7 @@ def by_samples(generator: Generator, model: Model, toy: Toy) -> Finding:
     """E f(x_t) must change by ∫ E L f, for waves f = exp(iξ·x) as long as x_t is wide. The unit is a standard error."""
     jumps = JumpMeasure(generator) if generator.jump != 0 else None
     space, random, worst = generator.space, np.random.default_rng(0), (0.0, "")
+    site = model.site
     x0 = toy.points[2].expand(_DRAWS, *toy.points.shape[1:])
     for middle in model.horizon * np.array(_TIMES):
         times = middle * np.linspace(0.85, 1.15, len(_SIMPSON))
@@ -62,14 +63,24 @@ def by_samples(generator: Generator, model: Model, toy: Toy) -> Finding:
             if model.site.period:
                 turn = 2 * np.pi / model.site.period
                 xi = turn * np.sign(xi) * np.ceil(np.abs(xi) / turn)
-            first, last = (np.exp(1j * cloud @ xi) for cloud in (clouds[0], clouds[-1]))
-            terms = [last, -first]
+            # At a reflecting wall only a function with no slope there obeys the equation: a standing wave.
+            waves, origin = [xi], 0.0
+            if site.is_bounded and not site.simplex:
+                turn, origin = np.pi / (site.upper - site.lower), site.lower
+                xi = turn * np.ceil(np.abs(xi) / turn) * (np.arange(len(xi)) == random.integers(len(xi)))
+                waves = [xi, -xi]
+            terms = [
+                sum(sign * np.exp(1j * (cloud - origin) @ k) for k in waves)
+                for sign, cloud in ((1, clouds[-1]), (-1, clouds[0]))
+            ]
             for weight, time, cloud in zip(_SIMPSON, times, clouds, strict=True):
                 points = {t: time, CUTOFF: 0.05 / np.abs(xi).sum(), **dict(zip(space.xs, cloud.T, strict=True))}
-                symbol = _symbol(generator, jumps, points, xi, random)
-                terms.append(-weight * (times[-1] - times[0]) * symbol * np.exp(1j * cloud @ xi))
-            error = np.sqrt(sum(term.var() for term in terms) / _DRAWS) + 2e-4
-            residual = abs(sum(term.mean() for term in terms)) / error
+                flow = sum(
+                    _symbol(generator, jumps, points, k, random) * np.exp(1j * (cloud - origin) @ k) for k in waves
+                )
+                terms.append(-weight * (times[-1] - times[0]) * flow)
+            error = np.sqrt(sum(np.var(term) for term in terms) / _DRAWS) + 2e-4
+            residual = abs(sum(np.mean(term) for term in terms)) / error
             worst = max(worst, (float(residual), f"t = {middle:.3g}, x0 = {listed(x0[0].view(-1))}, ξ = {listed(xi)}"))
     return measured(_NAME, worst[0], 5, "residual of E exp(iξ·x), in standard errors:", worst[1])
 

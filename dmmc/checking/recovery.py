@@ -23,8 +23,8 @@ def recovery(model: Model, toy: Toy) -> Finding:
     generator = torch.Generator().manual_seed(0)
     if model.has_density:
         model.calibrate(toy.draw(50_000, generator))
-        size = max(1, min(_COUNT, _MOST_LOGITS // (model.site.states or 1)))
-        options = {"steps": 4 if model.site.states else None, "generator": generator, "dtype": torch.float64}
+        size = max(1, min(_COUNT, _MOST_LOGITS // (model.site.states if model.predict == "data" else 1)))
+        options = {"steps": 4 if model.predict == "data" else None, "generator": generator, "dtype": torch.float64}
         shape, net = (size, *toy.points.shape[1:]), _exact(model, toy)
         samples = torch.cat([model.sample(net, shape, **options) for _ in range(min(6, _COUNT // size))])  # type: ignore[arg-type]
         nearest = torch.cdist(samples.double().view(len(samples), -1), toy.points.double().view(len(toy.points), -1))
@@ -33,7 +33,7 @@ def recovery(model: Model, toy: Toy) -> Finding:
         errors = (shares - toy.weights).abs()
         where = f"x = {listed(toy.points[errors.argmax()].view(-1))}"
         return measured(_NAME, float(errors.max()), _LIMIT, "error in a toy point's share", where)
-    if (model.site.d or 1) > MAX_DIMENSION:
+    if (model.site.d or 1) - model.site.simplex > MAX_DIMENSION or model.data_site is not model.site:
         return Finding(
             _NAME, SKIPPED, f"with no transition density it needs a grid, and so at most {MAX_DIMENSION} coordinates"
         )

@@ -19,7 +19,7 @@ class Smoothed:
     """The toy's points are blurred into `data`. Off a torus, bins are even in asinh x or log x, to reach the tails."""
 
     def __init__(self, model: Model, toy: Toy, generator: torch.Generator) -> None:
-        self._site, size = model.site, model.site.d or 1
+        self._site, size = model.site, (model.site.d or 1) - model.site.simplex
         centres = self._flat(toy.draw(_DRAWS, generator))
         blurred = centres + 0.08 * (centres.max() - centres.min()) * torch.randn(centres.shape, generator=generator)
         self.data = self._states(blurred).view(_DRAWS, *toy.points.shape[1:]).float()
@@ -39,14 +39,21 @@ class Smoothed:
 
     def _flat(self, x: Tensor) -> Tensor:
         x, site = x.reshape(len(x), -1).double(), self._site
-        if site.period or site.upper < np.inf:
-            return x
+        if site.period or site.is_bounded:
+            return x[:, :-1] if site.simplex else x
         return x.log() if site.lower == 0 else x.asinh()
 
     def _states(self, u: Tensor) -> Tensor:
         site = self._site
-        if site.period or site.upper < np.inf:
-            return u % site.period if site.period else u.clamp(site.lower + 1e-3, site.upper - 1e-3)
+        if site.simplex:
+            shares = torch.cat([u, 1 - u.sum(1, keepdim=True)], dim=1).abs()
+            return shares / shares.sum(1, keepdim=True)
+        if site.period or site.is_bounded:
+            return (
+                u % site.period
+                if site.period
+                else site.upper - (site.upper - site.lower - (u - site.lower).abs()).abs()
+            )
         return u.exp() if site.lower == 0 else u.sinh()
 
     def __call__(self, x: Tensor, t: Tensor) -> Tensor:
@@ -55,7 +62,7 @@ class Smoothed:
         share = place**2 - below**2
         shares = np.log(np.array([2 * below + 1 - share, share]) + 1e-12)
         logs = torch.stack([self._look_up(u, *self._grids[below + i]) + shares[i] for i in range(2)]).logsumexp(0)
-        if site.period or site.upper < np.inf:
+        if site.period or site.is_bounded:
             return logs
         return logs - (u if site.lower == 0 else u.cosh().log()).sum(1)
 
