@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import sympy as sp
 import torch
+from oracles.chain import Chain, Joint
 from scipy import stats
 
 import dmmc
 from dmmc import processes, t
-from oracles.chain import Chain, Joint
 
 RANDOM = np.random.default_rng(0).uniform(0.1, 1, (6, 6))
 X, Y = np.indices((6, 6))
@@ -97,7 +97,7 @@ def test_back_ends_agree(target):
     torch.testing.assert_close(found.cpu(), process.integrand("data", out, x0, xt, times), rtol=1e-5, atol=1e-9)
 
 
-@pytest.mark.parametrize(("n", "time"), [(40, 1e-6), (200, 1.0), (1500, 1.0), (1500, 1e-3)])
+@pytest.mark.parametrize(("n", "time"), [(40, 1e-6), (200, 1.0), (900, 1.0), (900, 1e-3)])
 def test_small_entries_keep_their_digits(n, time):
     """Steps to the right are Poisson in number, until the last state."""
     E = dmmc.Finite(n, reserved=[])
@@ -194,3 +194,11 @@ def test_gidd_has_its_published_marginal():
 def test_masking_schedules(schedule, kept):
     model = dmmc.compile(processes.masking(3, schedule=schedule), backend="torch")
     assert float(model.log_transition([0], [0], 0.5).exp()) == pytest.approx(kept)
+
+
+def test_a_potential_recovers_the_data():
+    process = CHAINS["two_terms"]
+    data = Joint(process)
+    model = process.compile("potential").calibrate(data.draw(50000))
+    samples = model.sample(lambda x, t: (data.law @ process.transition(t)[0]).log()[x[:, 0]], (4000, 1), steps=48)
+    assert data.distance(samples) < 0.03

@@ -21,8 +21,11 @@ _TO_TAIL = np.linalg.inv(chebyshev.chebvander(_NODES, RATE_TERMS))[-2:]
 OfTime = Callable[[np.ndarray], np.ndarray]
 
 
-def panel_knots(rates: OfTime, fastest: OfTime, end_time: float, last_time: float) -> np.ndarray:
-    """From 0 to `last_time`. `rates` maps times to [..., rates], and `fastest` to the largest rate of leaving."""
+def panel_knots(rates: OfTime, fastest: OfTime, end_time: float, last_time: float, negligible: float) -> np.ndarray:
+    """From 0 to `last_time`. `rates` maps times to [..., rates], and `fastest` to the largest rate of leaving.
+
+    An error below the share `negligible` of the largest of `rates` is let pass.
+    """
     knots = np.linspace(0, last_time, 5)
     starts, stops = knots[:-1], knots[1:]
     typical = np.abs(rates(np.linspace(0.1, 0.9, 9) * last_time)).max(axis=0)
@@ -35,7 +38,7 @@ def panel_knots(rates: OfTime, fastest: OfTime, end_time: float, last_time: floa
         # An error counts by what it adds to a rate's integral, which at a singular end builds up anew in each octave.
         reach = np.minimum(stops, end_time - starts) if last_time < end_time else stops
         share = (_TOLERANCE * reach + 2e-15 * stops) / widths
-        allowed = np.abs(values).max(axis=1) * share[:, None] + 1e-15 * typical
+        allowed = np.abs(values).max(axis=1) * share[:, None] + 1e-15 * typical + negligible * typical.max()
         rough = (np.abs(_TO_TAIL @ values).max(axis=1) > allowed).any(axis=1) | (jumps > _MOST_JUMPS)
         split = rough & (widths > np.maximum(_SHORTEST * end_time, 1e-14 * stops))
         middles = (starts + stops)[split] / 2

@@ -27,7 +27,9 @@ from dmmc.schemes.times import first_time, mesh, time_kernel
 _MANY_NEIGHBOURS = 16
 # Steps of one jump each must outnumber the jumps. Sampling then starts once a site has had this many.
 _MOST_SINGLE_JUMPS = 2048
-_PROBED_PAIRS = 512
+# A rate such as exp(−(x − y)²/t) has entries that no number of panels would follow to their last digits.
+_NEGLIGIBLE = 1e-18
+_PROBED_PAIRS, _PROBED_ROWS = 1024, 4
 
 
 class _Survey:
@@ -45,10 +47,12 @@ class _Survey:
                 raise Error(f"jump is not a real, finite rate at x = {source}, y = {target}.")
             self.links |= matrix != 0
             exits.append(matrix.sum(axis=1))
-        self._exits, self._times = np.array(exits), times
+        self._exits = np.array(exits)
+        # A few states, each the fastest to leave under some term or at some time, stand for all.
+        self._fastest = np.unique([*np.abs(self._exits).argmax(axis=1), np.abs(self._exits).sum(axis=0).argmax()])
         if not law.terms:
-            pairs = np.argwhere(self.links)
-            self._pairs = np.random.default_rng(0).permutation(pairs)[:_PROBED_PAIRS].T
+            self._fastest = self._fastest[:: -(-len(self._fastest) // _PROBED_ROWS)]
+            self._pairs = np.random.default_rng(0).permutation(np.argwhere(self.links))[:_PROBED_PAIRS].T
 
     def varying(self, times: np.ndarray) -> np.ndarray:
         law = self.law
@@ -57,13 +61,12 @@ class _Survey:
         return evaluate(law.jump, {t: times[..., None], law.space.x: self._pairs[0], law.space.y: self._pairs[1]})
 
     def fastest(self, times: np.ndarray) -> np.ndarray:
-        """The largest rate of leaving a state. Without terms it is estimated from the probed pairs."""
-        if self.law.terms:
-            # A few states, the fastest under each term and under their sum, stand for all.
-            states = np.unique([*self._exits.argmax(axis=1), np.abs(self._exits).sum(axis=0).argmax()])
-            return (self.varying(times) @ self._exits[:, states]).max(axis=-1)
-        factors = self._exits.max(axis=1) / np.maximum(self.varying(self._times).sum(axis=-1), 1e-300)
-        return self.varying(times).sum(axis=-1) * np.interp(times, self._times, np.where(factors < 1e12, factors, 1))
+        """The largest rate of leaving a state."""
+        law, x, y = self.law, self._fastest[:, None], np.arange(self.law.space.n)
+        if law.terms:
+            return (self.varying(times) @ self._exits[:, self._fastest]).max(axis=-1)
+        rates = evaluate(law.jump, {t: times[..., None, None], law.space.x: x, law.space.y: y})
+        return np.where(x == y, 0, rates).sum(axis=-1).max(axis=-1)
 
 
 def dense_program(law: DenseLaw, site: Site, predict: str | None, t_min: float | None) -> Program:
@@ -121,7 +124,7 @@ def _varying(law: DenseLaw, survey: _Survey) -> _Timing:
         # Past a pole this strong the rest of the way would take endless panels, for the last instant alone.
         count = np.count_nonzero((exposure <= _MOST_SINGLE_JUMPS) | (times <= 0.999 * end))
         times, exposure, last_time = times[:count], exposure[:count], float(times[count - 1])
-    knots = panel_knots(survey.varying, survey.fastest, end, last_time)
+    knots = panel_knots(survey.varying, survey.fastest, end, last_time, 0 if law.terms else _NEGLIGIBLE)
 
     clock = Clock(end, last_time)
     rates = [written_out(rate) for rate in [term.rate for term in law.terms] or [law.jump]]

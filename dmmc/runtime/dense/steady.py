@@ -17,9 +17,9 @@ from torch.nn.functional import hardshrink
 _UNIT, _LEAST = 2.0**500, 2.0**-511
 _ALWAYS_LADDER = 512
 _MOST_TABULATED = 256
-# The series' cost is counted in rows times terms. Reading the matrix costs as much as a few rows.
-_LADDER_COST, _READING = 30, 16
-_SPARSE, _SPARSE_COST = 0.01, 30
+# Costs are counted in rows multiplied by U. Reading U costs as much as a few; a ladder takes products and squares.
+_READING, _PRODUCTS, _SQUARES = 16, 18, 12
+_STRIP = 128
 
 
 def _rescaled(product: Tensor) -> Tensor:
@@ -34,12 +34,16 @@ class SteadyChain:
         jump = rates * (_UNIT / self.speed)
         jump.diagonal().copy_(_UNIT * (1 - exits / self.speed))
         self._jump = hardshrink(jump, _LEAST)
-        density = int(self._jump.count_nonzero()) / self.n**2
-        self._sparse: tuple[Tensor, Tensor] | None = None
-        self._budget = float(_LADDER_COST * self.n) if self.n > _ALWAYS_LADDER else 0.0
-        if self._budget and density < _SPARSE:
-            self._sparse = self._jump.T.to_sparse(), self._jump.to_sparse()
-            self._budget /= _SPARSE_COST * density
+        self._strips: list[list[tuple[Tensor, Tensor]]] = []
+        self._budget = 0.0
+        if self.n > _ALWAYS_LADDER:
+            # A large U is often banded, and then each strip of its columns needs only a few of its rows.
+            sides = [matrix.split(_STRIP, dim=1) for matrix in (self._jump, self._jump.T)]
+            used = [[(strip.any(1).nonzero()[:, 0], strip) for strip in side] for side in sides]
+            filled = sum(len(rows) for rows, _ in used[0]) / (len(used[0]) * self.n)
+            if filled < 0.5:
+                self._strips = [[(rows, strip[rows]) for rows, strip in side] for side in used]
+            self._budget = self.n * (_PRODUCTS + _SQUARES / filled)
         self._ladder: list[Tensor] = []
         self._powers: Tensor | None = None
 
@@ -81,9 +85,9 @@ class SteadyChain:
         for order in itertools.count():
             if powers is not None:
                 powers.append(v)
-            term = v * _poisson(jumps, jumps.new_tensor(order))
-            total = total + term
-            if order > most and not (term.abs() > 1e-15 * total.abs() + 1e8 * _LEAST).any():
+            weight = _poisson(jumps, jumps.new_tensor(order))
+            total = total.addcmul(v, weight)
+            if order > most and order % 2 and not (v.abs() * weight > 1e-15 * total.abs() + 1e8 * _LEAST).any():
                 break
             before, v = v, self._jumped(v, transposed)
             if metered:
@@ -97,8 +101,9 @@ class SteadyChain:
         return hardshrink(total, _LEAST)
 
     def _jumped(self, v: Tensor, transposed: bool) -> Tensor:
-        if self._sparse is not None:
-            return _rescaled(torch.sparse.mm(self._sparse[transposed], v.reshape(-1, self.n).T).T).reshape(v.shape)
+        if self._strips:
+            parts = [v.index_select(-1, rows) @ strip for rows, strip in self._strips[transposed]]
+            return _rescaled(torch.cat(parts, dim=-1))
         return _rescaled(v @ (self._jump.T if transposed else self._jump))
 
     def _climb(self, v: Tensor, jumps: Tensor, transposed: bool) -> Tensor:
