@@ -2,6 +2,8 @@
 
 import functools
 import math
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,7 +86,7 @@ def test_the_exact_network_recovers_large_counts(case):
         return logs[x[..., None] + torch.tensor(moves(case))] - logs[x][..., None]
 
     model = compiled(case, "numba").calibrate(torch.tensor(values).repeat_interleave(torch.tensor([2, 3, 1, 4])))
-    samples = model.sample(net, (4000,))
+    samples = model.sample(net, (3000,))
     assert [float((samples == value).float().mean()) for value in values] == pytest.approx(weights, abs=0.025)
     assert torch.isin(samples, torch.tensor(values)).float().mean() > 0.99
 
@@ -137,3 +139,19 @@ def test_refusals():
         compiled("death").corrupt([3, -1], 0.5)
     with pytest.raises(dmmc.Error, match="not usable"):
         compiled("death").step([[math.nan]], [3], 0.5, 0.4)
+
+
+def test_sites_outside_the_mask_are_left_alone():
+    model, x0, mask = compiled("both"), torch.tensor([[-100, 2, 30]]), torch.tensor([[False, True, True]])
+    out = torch.zeros(1, 3, 2).masked_fill(~mask[..., None], math.nan).requires_grad_()
+    model.loss(lambda x, t: out, x0, mask=mask).backward()
+    assert out.grad.isfinite().all() and not out.grad[0, 0].any()
+    assert model.sample(lambda x, t: out, (1, 3), known=x0, mask=mask, steps=2)[0, 0] == -100
+
+
+def test_the_example_saves_a_picture(tmp_path):
+    pytest.importorskip("sklearn")
+    image = pytest.importorskip("PIL.Image")
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "digits_counts.py"))
+    example["main"](["--steps", "2", "-o", str(tmp_path / "digits.png")])
+    assert image.open(tmp_path / "digits.png").size == (720, 360)

@@ -19,7 +19,7 @@ _ALWAYS_LADDER = 512
 _MOST_TABULATED = 256
 # Costs are counted in rows multiplied by U. Reading U costs as much as a few; a ladder takes products and squares.
 _READING, _PRODUCTS, _SQUARES = 16, 18, 12
-_STRIP = 128
+_STRIP = 64
 
 
 def _rescaled(product: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ class SteadyChain:
             used = [[(strip.any(1).nonzero()[:, 0], strip) for strip in side] for side in sides]
             filled = sum(len(rows) for rows, _ in used[0]) / (len(used[0]) * self.n)
             if filled < 0.5:
-                self._strips = [[(rows, strip[rows]) for rows, strip in side] for side in used]
+                self._strips = [[(rows, strip[rows].T) for rows, strip in side] for side in used]
             self._budget = self.n * (_PRODUCTS + _SQUARES / filled)
         self._ladder: list[Tensor] = []
         self._powers: Tensor | None = None
@@ -81,13 +81,16 @@ class SteadyChain:
         self, v: Tensor, jumps: Tensor, transposed: bool, metered: bool = False, powers: list[Tensor] | None = None
     ) -> Tensor | None:
         """Sums until no entry changes. A `metered` sum gives None when the budget runs out."""
-        jumps, most, total = jumps[:, None, None], float(jumps.max()), torch.zeros_like(v)
+        jumps, most = jumps[:, None, None], float(jumps.max())
+        if self._strips:  # their products come laid out by state, and so should the sum
+            v = v.reshape(-1, self.n).T.contiguous().T.reshape(v.shape)
+        total = torch.zeros_like(v)
         for order in itertools.count():
             if powers is not None:
                 powers.append(v)
             weight = _poisson(jumps, jumps.new_tensor(order))
             total = total.addcmul(v, weight)
-            if order > most and order % 2 and not (v.abs() * weight > 1e-15 * total.abs() + 1e8 * _LEAST).any():
+            if order > most and order % 4 == 3 and not (v.abs() * weight > 1e-15 * total.abs() + 1e8 * _LEAST).any():
                 break
             before, v = v, self._jumped(v, transposed)
             if metered:
@@ -98,12 +101,13 @@ class SteadyChain:
                     # The powers have settled, so all later terms are this one.
                     total = total + v * torch.special.gammainc(jumps.new_tensor(order + 1), jumps)
                     break
-        return hardshrink(total, _LEAST)
+        return hardshrink(total, _LEAST).contiguous()
 
     def _jumped(self, v: Tensor, transposed: bool) -> Tensor:
         if self._strips:
-            parts = [v.index_select(-1, rows) @ strip for rows, strip in self._strips[transposed]]
-            return _rescaled(torch.cat(parts, dim=-1))
+            by_state = v.reshape(-1, self.n).T.contiguous()
+            parts = [strip @ by_state.index_select(0, rows) for rows, strip in self._strips[transposed]]
+            return _rescaled(torch.cat(parts)).T.reshape(v.shape)
         return _rescaled(v @ (self._jump.T if transposed else self._jump))
 
     def _climb(self, v: Tensor, jumps: Tensor, transposed: bool) -> Tensor:
