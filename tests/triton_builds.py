@@ -81,7 +81,9 @@ def launched_variants(model):
         build(self, variant, device)
 
     def loss(dtype, **options):
-        out = torch.zeros(shape + ((site.states,) if site.states else ()), dtype=dtype, requires_grad=True)
+        out = torch.zeros(
+            shape + ((len(site.moves) or site.states,) if site.states else ()), dtype=dtype, requires_grad=True
+        )
 
         def net(x, t):
             return x.flatten(1).sin().sum(1) * out.sum() if model.predict == "potential" else out

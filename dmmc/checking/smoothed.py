@@ -16,7 +16,7 @@ _BINS = {1: 256, 2: 80}
 
 
 class Smoothed:
-    """The toy's points are blurred into `data`. Off a torus, bins are even in asinh x or log x, to reach the tails."""
+    """The toy's points are blurred into `data`. Bins are even in asinh x or a logarithm, to reach tails and corners."""
 
     def __init__(self, model: Model, toy: Toy, generator: torch.Generator) -> None:
         self._site, size = model.site, (model.site.d or 1) - model.site.simplex
@@ -40,14 +40,13 @@ class Smoothed:
     def _flat(self, x: Tensor) -> Tensor:
         x, site = x.reshape(len(x), -1).double(), self._site
         if site.period or site.is_bounded:
-            return x[:, :-1] if site.simplex else x
+            return (x[:, :-1] / x[:, -1:]).log() if site.simplex else x
         return x.log() if site.lower == 0 else x.asinh()
 
     def _states(self, u: Tensor) -> Tensor:
         site = self._site
         if site.simplex:
-            shares = torch.cat([u, 1 - u.sum(1, keepdim=True)], dim=1).abs()
-            return shares / shares.sum(1, keepdim=True)
+            return torch.nn.functional.pad(u, (0, 1)).softmax(1)
         if site.period or site.is_bounded:
             return (
                 u % site.period
@@ -63,7 +62,7 @@ class Smoothed:
         shares = np.log(np.array([2 * below + 1 - share, share]) + 1e-12)
         logs = torch.stack([self._look_up(u, *self._grids[below + i]) + shares[i] for i in range(2)]).logsumexp(0)
         if site.period or site.is_bounded:
-            return logs
+            return logs - x.log().sum(1) if site.simplex else logs
         return logs - (u if site.lower == 0 else u.cosh().log()).sum(1)
 
     def _look_up(self, u: Tensor, low: float, high: float, logs: Tensor) -> Tensor:
