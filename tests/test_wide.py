@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.integrate
+import scipy.linalg
 import scipy.special
 import scipy.stats
 import sympy as sp
@@ -183,10 +184,10 @@ def test_the_density_free_form_matches_its_definition(built, name):
     assert float(model.loss(lambda x, _: x @ weights, x, t=0.5, xt=x)) == pytest.approx(float(expected), rel=1e-8)
 
 
-@pytest.mark.parametrize("name", ["gbm", "dense"])
-def test_masked_sites_gradients_and_seeds(built, name):
+@pytest.mark.parametrize(("name", "predict"), [("gbm", "noise"), ("gbm", "score"), ("dense", "noise")])
+def test_masked_sites_gradients_and_seeds(built, name, predict):
     generator, oracle = built[name]
-    model, mask = dmmc.compile(generator, "score", backend="torch"), torch.tensor([True, False, True])
+    model, mask = dmmc.compile(generator, predict, backend="torch"), torch.tensor([True, False, True])
     x0, times = oracle.declared(RANDOM.normal(size=(2, 3, D))), torch.tensor([0.3, 0.8])
     x0[:, 1] = -7
     xt = model.corrupt(x0, times, mask=mask, generator=[seeded(1), seeded(2)])
@@ -212,6 +213,21 @@ def test_the_default_network_starts_from_the_moments_of_the_data(built, name):
     found = oracle.natural(model.calibrate(data).sample(net, (1000, D), steps=48, generator=seeded()))
     assert abs(found.mean() - 2) < 0.03
     assert 0.42 < found.std() < 0.6
+
+
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_the_loss_is_an_unbiased_time_integral(is_dense):
+    """With a zero output its mean is ½ ∫ tr(Σ⁻¹D) dt, which is ½ log det Σ − ∫ tr A between the ends."""
+    E, slope = dmmc.Real(40), scipy.linalg.block_diag(A, A.T) if is_dense else -np.eye(40)
+    beta = 0.2 + 1.8 * t
+    generator = dmmc.Generator(E, drift=beta * sp.Matrix(slope) * E.x, diffusion=beta)
+    model, random = dmmc.compile(generator, backend="torch").eval(), seeded()
+    level, ends = scipy.linalg.solve_continuous_lyapunov(slope, -np.eye(40)), []
+    for elapsed in (0.2 * model.t_min + 0.9 * model.t_min**2, 1.1):
+        signal = scipy.linalg.expm(elapsed * slope)
+        ends.append(np.linalg.slogdet(level - signal @ level @ signal.T)[1] / 2 - elapsed * slope.trace())
+    losses = [model.loss(lambda x, _: 0 * x, torch.ones(100, 40), generator=random) for _ in range(20)]
+    assert float(torch.stack(losses).mean()) == pytest.approx(ends[1] - ends[0], rel=0.02)
 
 
 def test_a_thousand_coordinates_are_never_written_out():

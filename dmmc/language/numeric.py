@@ -129,7 +129,7 @@ def evaluate_matrix(matrix: sp.MatrixBase, values: Mapping[sp.Symbol, Any]) -> n
 
 
 def _integral(function: Callable[[np.ndarray], np.ndarray], low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Adaptive quadrature between neighbouring limits. Sums run outward from `low`, so short integrals keep their digits."""
+    """Adaptive quadrature between neighbouring limits, summed outward from `low` to keep a short one's digits."""
     ends, places = np.unique(np.stack(np.broadcast_arrays(low, high)), return_inverse=True)
 
     def rule(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:

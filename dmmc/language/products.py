@@ -50,7 +50,7 @@ class Multiplies:
         if len(own.right) <= MAX_WRITTEN_OUT:
             return own.as_explicit() * other
         column = sp.Tuple(*(a * b for a, b in zip(own.right, other.flat(), strict=True)))
-        return other._new([factor * Dot(own.table, i, column) for i, factor in enumerate(own.left)])
+        return other._new([factor * Dot(own.table, sp.Integer(i), column) for i, factor in enumerate(own.left)])
 
     def __neg__(self) -> Scaled:
         return -1 * self

@@ -16,9 +16,9 @@ from dmmc.language.spaces import Space
 from dmmc.language.symbols import t
 
 RULE = (
-    f"A site of more than {MAX_WRITTEN_OUT} coordinates must be on Real or Positive, and follow a linear SDE or its image "
-    "under one change of variable, with a constant matrix times a scalar schedule in the drift and another in the "
-    "diffusion. For coordinates that move independently, use a scalar space"
+    f"A site of more than {MAX_WRITTEN_OUT} coordinates must be on Real or Positive, and follow a linear SDE or its "
+    "image under one change of variable, with a constant matrix times a scalar schedule in the drift and another in "
+    "the diffusion. For coordinates that move independently, use a scalar space"
 )
 MAX_BY_COORDINATES = 64
 

@@ -213,7 +213,7 @@ class _Reader:
         if expr.is_Add and not moving:
             # Sympy multiplies a number into a sum, so each entry of β(t) A has its own multiple of β(t).
             weights = {rest: float(number) for rest, number in expr.as_coefficients_dict().items()}
-            first = weights[min(weights, key=sp.default_sort_key)]
+            first = weights[min(weights, key=hash)]
             shape = frozenset((rest, f"{weight / first:.12g}") for rest, weight in weights.items())
             scale, known = self.sums.setdefault(shape, (first, expr))
             if known != expr:

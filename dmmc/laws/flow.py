@@ -88,7 +88,7 @@ def _response(rate: sp.Expr, decay: sp.Expr, source: sp.Expr, end_time: float) -
 
 
 def _in_powers_of_decay(level: sp.Expr, exponent: sp.Expr) -> sp.Expr | None:
-    """y, if it relaxes to a polynomial in u = exp(`exponent`). Factored, (1 − u)² keeps the digits that its terms lose."""
+    """y, if it relaxes to a polynomial in u = exp(`exponent`). It is factored, since its terms cancel near 0."""
     u = sp.Dummy(positive=True)
 
     def alike(expr: sp.Expr) -> sp.Expr:

@@ -22,8 +22,8 @@ from dmmc.laws.change_of_variable import Z, natural_coordinate
 from dmmc.laws.flow import LinearFlow
 from dmmc.laws.gaussian import mixture_reference
 
-# Below it, unrolled matrices compile quickly and run faster.
-LEAST_DIMENSION = 5
+# Below these, unrolled matrices compile quickly and run faster.
+LEAST_DIMENSION, LEAST_INDEPENDENT = 5, 9
 _POINTS = np.linspace(-5, 5, 24)
 
 
@@ -51,7 +51,7 @@ class WideGaussianLaw(Transition):
             # A narrow site has other rules to try.
             raise NoMatch(f"{str(reason).rstrip('.')}. {RULE}" * is_wide) from None
         self.is_independent = is_diagonal(self.slope) and is_diagonal(self.noise)
-        if self.is_independent and not is_wide:
+        if self.is_independent and len(space.xs) < LEAST_INDEPENDENT:
             raise NoMatch("")
         self.is_image = self.change.forward != self.change.x
         self.rule = (

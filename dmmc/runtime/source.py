@@ -32,11 +32,14 @@ def main_variants(program: Program, dtype: torch.dtype = torch.float32) -> list[
             "loss": ({"x0": state, "xt": state, "t": time}, {"origin": dtype, "state": dtype}),
             "step": (launches["step"][0], {"state": dtype, "noise": dtype}),
             "stepped": ({"natural": real}, {"xs": dtype}),
-        } | ({"moments": ({"t": time}, {"values": torch.float64})} if "moments" in program.kernels else {})
+            "moments": ({"t": time}, {"values": torch.float64}),
+            "energy": ({"out": real, "noise": real, "weight": time, "scale": 1.0}, launches["loss"][1]),
+        }
     by_site = dict.fromkeys(program.by_site, time)
     return [
         variant_of(program.kernels[name], given | by_site, {output: ((), kind) for output, kind in outputs.items()})
         for name, (given, outputs) in launches.items()
+        if name in program.kernels
     ]
 
 

@@ -17,7 +17,7 @@ from dmmc.runtime.wide_law import Moments, WideLaw
 Values = dict[str, Any]
 Map = Callable[[Tensor], Tensor]
 
-_MOST_GROUPS = 16
+_MOST_GROUPS, _LEAST_GROUPED = 16, 32
 _ENTRIES_PER_CHUNK = 2**21
 _PER_SAMPLE = ("t", "s", "weight")
 _PER_COORDINATE = ("out", "origin", "noise", "probe", "mean", "deviation", "correction")
@@ -73,6 +73,8 @@ class WideCalls:
         passed = {key: given[key] for key in ("x0", "xt", "t", "s", "seed") if key in given}
         if "mask" in given:
             passed["mask"] = given["mask"].view(*shape, 1).expand(whole)
+        if name == "loss_from_noise" and self._is_scalar(layouts):
+            return self._energy(law, whole, given | passed, layouts, *rest)
         wanted = _STAGES[name] + _GEOMETRY * (
             self.coupling.output == "score" and name not in ("corrupt", "start", "natural")
         )
@@ -89,6 +91,9 @@ class WideCalls:
                 if key in given:
                     value = given[key].reshape(*rows[:2], -1).to(work)
                     values[key] = value.where(values["mask"], 0) if "mask" in values else value
+            if name == "loss" and self._is_scalar(layouts):
+                noise = self._implied_noise(law, law.at(given["t"], self.coupling.last_time), values)
+                return self._energy(law, whole, given | passed | {"noise": noise.view(whole)}, layouts, *rest)
             if "loss" in name:
                 results = self._losses(getattr(self, f"_{name}"), law, values, given, layouts)
             else:
@@ -99,6 +104,18 @@ class WideCalls:
             passed |= {"natural": results["natural"].view(whole), "out": given.get("out")}
             results |= self._launch(last, whole, device, passed, {output: layouts[output]}, *rest)
         return {key: results[key].reshape(size).to(dtype) for key, (size, dtype) in layouts.items()}
+
+    def _is_scalar(self, layouts: Layouts) -> bool:
+        """Whether the loss is a multiple of the squared error in the output, which one kernel sums and differentiates."""
+        return self.coupling.series is None and self.coupling.output == "noise" and "values" not in layouts
+
+    def _energy(self, law: WideLaw, whole: tuple[int, ...], given: Values, layouts: Layouts, *rest: Any) -> Values:
+        now = law.at(given["t"], self.coupling.last_time)
+        weight = (now.whiten @ now.noise @ now.whiten).entries.view(-1) * given.get("weight", 1.0)
+        passed = {key: given.get(key) for key in ("out", "noise", "mask", "scale")}
+        passed["weight"] = weight.expand(whole[0])
+        passed["upstream"] = given["upstream"][..., None].expand(whole) if "upstream" in given else None
+        return self._launch("energy", whole, given["out"].device, passed, layouts, *rest)
 
     def _law(self, device: torch.device) -> WideLaw:
         def scalars(times: Tensor, width: int) -> Tensor:
@@ -113,7 +130,7 @@ class WideCalls:
     def _shared_times(self, drawn: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
         """Each distinct time costs d³ under a dense drift, so a few, spread over the strata, serve a whole batch."""
         batch, count = len(drawn["t"]), max(1, min(_MOST_GROUPS, 2**28 // self.d**3))
-        if self.d < 128 or batch <= count or not self._law(device).is_dense:
+        if self.d < _LEAST_GROUPED or batch <= count or not self._law(device).is_dense:
             return drawn
         chosen = torch.arange(batch, device=drawn["t"].device) % count * batch // count
         return {key: value[chosen] for key, value in drawn.items()}
@@ -124,7 +141,12 @@ class WideCalls:
         if not (law.is_dense and timed):
             return call(law, values)
         distinct, groups = timed[0].detach().unique(return_inverse=True)
-        grouped = len(timed) == 1 and len(distinct) <= _MOST_GROUPS and not timed[0].requires_grad and self.d >= 32
+        grouped = (
+            len(timed) == 1
+            and len(distinct) <= _MOST_GROUPS
+            and not timed[0].requires_grad
+            and self.d >= _LEAST_GROUPED
+        )
         order = groups.argsort(stable=True) if grouped else torch.arange(len(groups), device=groups.device)
         parts = []
         for part in order.split(groups.bincount().tolist() if grouped else max(1, _ENTRIES_PER_CHUNK // self.d**2)):

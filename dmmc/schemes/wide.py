@@ -13,7 +13,8 @@ import sympy as sp
 
 from dmmc.ir.coupling import Coupling
 from dmmc.ir.kernel import Check, Kernel
-from dmmc.ir.nodes import Node, normal
+from dmmc.ir.nodes import Buffer, Level, Node, normal
+from dmmc.ir.ops import Kind
 from dmmc.ir.program import Program, Site
 from dmmc.laws.change_of_variable import Z
 from dmmc.laws.series import SeriesFlow
@@ -22,7 +23,7 @@ from dmmc.laws.wide import WideGaussianLaw
 from dmmc.lower.expressions import lower, parameter_nodes
 from dmmc.lower.flow import LoweredFlow, last_time
 from dmmc.schemes import gaussian_times as timing
-from dmmc.schemes.common import MASK, Clock, row_output
+from dmmc.schemes.common import MASK, Clock, loss_outputs, row_output
 from dmmc.schemes.gaussian_program import checked_prediction
 from dmmc.schemes.sites import Sites
 from dmmc.schemes.times import first_time, mesh
@@ -43,7 +44,7 @@ def wide_program(law: WideGaussianLaw, site: Site, predict: str | None, t_min: f
     if predict == "flow" and not (guide.at(guide.noise, times[:-1])[:, 0, 0] > 0).all():
         raise timing.HIDDEN_NOISE()
     clock = Clock(law.end_time, last_time(law.end_time, singular))
-    kernels = _coordinate_kernels(law, site, clock) + ([_moments(scalar, clock)] if scalar else [])
+    kernels = _coordinate_kernels(law, site, clock) + ([_moments(scalar, clock), _energy()] if scalar else [])
     forcing = np.array(list(law.forcing.values())).reshape(-1, len(law.noise))
     coupling = Coupling(law.noise, forcing, series and series.series(), predict, clock.last_time, singular)
     return replace(timing.program(site, predict, kernels, times, ratios, law.end_time, singular), coupling=coupling)
@@ -140,3 +141,12 @@ def _moments(flow: LoweredFlow, clock: Clock) -> Kernel:
     values = (now.signal[0, 0], now.covariance[0, 0], now.slope[0, 0], now.noise[0, 0], *now.shift, *now.forcing)
     summary = "The scalar signal and variance, the rates a and n, then each forcing's response and rate."
     return Kernel("moments", summary, (row_output("values", values),), wide_rows=True)
+
+
+def _energy() -> Kernel:
+    out, noise = (Buffer(name, Kind.FLOAT, Level.ROW) for name in ("out", "noise"))
+    error = out[0] - noise[0]
+    outputs = loss_outputs(0.5 * error * error, out, by_column=False)
+    return Kernel(
+        "energy", "Half the squared error in one coordinate of the noise, and its gradient.", outputs, (), MASK
+    )
