@@ -61,7 +61,7 @@ class Parameter(sp.Symbol):
 
     def __new__(cls, name: str, value: Any) -> Any:
         label = f"Parameter {_checked_name(name, 'Parameter')!r}"
-        if isinstance(value, list | tuple) or (getattr(value, "ndim", 0) and not isinstance(value, sp.Basic)):
+        if isinstance(value, list | tuple) or (getattr(value, "ndim", 0) > 0 and not isinstance(value, sp.Basic)):
             array, digest = _array_of(value, label)
             if not array.size:
                 raise Error(f"{label} is an empty array. Give it a value for each site.")

@@ -86,7 +86,7 @@ class _Reader:
         if isinstance(entries, sp.MatrixBase) and entries.shape not in ((self.size, 1), (1, self.size)):
             raise Error(f"drift has shape {entries.shape}, but on {self.space} it must have {self.size} entries.")
         pieces = self._pieces(entries.flat() if entries.is_Matrix else [entries] * self.size)
-        return [Piece(*key, numbers) for key, numbers in pieces.items() if numbers.any()]
+        return [Piece(rate, own, other, numbers) for (rate, own, other), numbers in pieces.items() if numbers.any()]
 
     def noise(self, value: Any, is_root: bool) -> tuple[sp.Expr, sp.Expr, np.ndarray]:
         """The rate, the profile and the matrix of D."""

@@ -57,7 +57,9 @@ class SeriesFlow:
 
         pushes = np.moveaxis(numbers.forcing[..., 0], -1, 0)
         sources = [np.ones_like(rate), *map(integral, (numbers.noise[..., 0, 0], *pushes))]
-        self.weights = np.moveaxis([iterated(s, lambda w: integral(rate * w)) for s in sources], (0, 1), (2, 3))
+        self.weights = np.moveaxis(
+            np.array([iterated(s, lambda w: integral(rate * w)) for s in sources]), (0, 1), (2, 3)
+        )
         identity = np.ones_like(slope) if self.is_diagonal else np.eye(len(slope))
         self.powers, self.spreads = iterated(identity, lambda m: times(slope, m)), iterated(noise, lyapunov)
         vectors = list(law.forcing.values()) or [np.zeros(len(slope))]

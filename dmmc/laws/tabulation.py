@@ -72,6 +72,10 @@ class Tabulation:
     solution may overflow, and every panel is short against the slope.
     """
 
+    local: np.ndarray
+    shift: np.ndarray
+    covariance: np.ndarray
+
     def __init__(self, flow: LinearFlow, rates_only: bool = False) -> None:
         self.flow, self._rates_only = flow, rates_only
         end = flow.end_time

@@ -53,7 +53,7 @@ class Tables:
         self.coefficients = table("polynomials", np.stack(by_function, axis=1) if by_function else [])
         if self.coupled:
             pairs = np.concatenate([numbers.pairs().reshape(-1, self.size, self.size) for numbers in cases])
-            self.linked, self.pairs = pairs.any(axis=0), table("propagators", pairs)
+            self.linked, self.pairs = np.asarray(pairs.any(axis=0)), table("propagators", pairs)
 
     def _functions(self, numbers: Tabulation) -> tuple[np.ndarray, ...]:
         propagator = numbers.local if self.coupled else numbers.exponent[..., None] * np.eye(self.size)

@@ -41,7 +41,9 @@ class SiteParameters:
         values = self._placed[shape[1:], device]
         runs = len(next(iter(values.values())))
         spread = {
-            name: value.repeat_interleave(runs) if name in per_sample and getattr(value, "ndim", 0) else value
+            name: value.repeat_interleave(runs)
+            if name in per_sample and isinstance(value, Tensor) and value.ndim
+            else value
             for name, value in inputs.items()
         }
         return runs, spread | {name: value.repeat(shape[0]) for name, value in values.items()}

@@ -70,7 +70,7 @@ class WideCalls:
         dtypes = [dtype for _, dtype in layouts.values()] + [given[key].dtype for key in ("x0", "xt") if key in given]
         # A covariance may be so ill-conditioned that float32 would lose its narrow directions.
         work = torch.float64 if law.is_dense or torch.float64 in dtypes else torch.float32
-        passed = {key: given[key] for key in ("x0", "xt", "t", "s", "seed") if key in given}
+        passed: Values = {key: given[key] for key in ("x0", "xt", "t", "s", "seed") if key in given}
         if "mask" in given:
             passed["mask"] = given["mask"].view(*shape, 1).expand(whole)
         if name == "loss_from_noise" and self._is_scalar(layouts):

@@ -109,7 +109,7 @@ class WideLaw:
         if times.requires_grad or times.is_inference() or not (self.is_dense or times.is_cpu):
             return compute(times)
         key = times.cpu().numpy().tobytes()
-        moments = self._recent[key] = self._recent.pop(key, None) or compute(times)
+        moments = self._recent[key] = self._recent.pop(key) if key in self._recent else compute(times)
         while len(self._recent) > max(2, min(16, _CACHED_ENTRIES // (len(times) * self.noise.numel()))):
             del self._recent[next(iter(self._recent))]
         return moments

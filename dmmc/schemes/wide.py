@@ -46,7 +46,7 @@ def wide_program(law: WideGaussianLaw, site: Site, predict: str | None, t_min: f
     clock = Clock(law.end_time, last_time(law.end_time, singular))
     kernels = _coordinate_kernels(law, site, clock) + ([_moments(scalar, clock), _energy()] if scalar else [])
     forcing = np.array(list(law.forcing.values())).reshape(-1, len(law.noise))
-    coupling = Coupling(law.noise, forcing, series and series.series(), predict, clock.last_time, singular)
+    coupling = Coupling(law.noise, forcing, series.series() if series else None, predict, clock.last_time, singular)
     return replace(timing.program(site, predict, kernels, times, ratios, law.end_time, singular), coupling=coupling)
 
 
