@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dmmc import processes
+    from dmmc.checking.report import check
     from dmmc.compiler import compile
     from dmmc.derivation import Derivation, derive
     from dmmc.errors import Error
+    from dmmc.language.columns import diag
     from dmmc.language.generator import Generator
-    from dmmc.language.spaces import Finite, Positive, Real, Torus
+    from dmmc.language.product import Product
+    from dmmc.language.spaces import Counts, Finite, Interval, Positive, Real, Simplex, Torus
     from dmmc.language.symbols import Parameter, Table, t
     from dmmc.runtime.model import Model
     from dmmc.training.loop import fit
@@ -22,16 +25,19 @@ _HOMES = {
     "compiler": ["compile"],
     "derivation": ["Derivation", "derive"],
     "errors": ["Error"],
+    "language.columns": ["diag"],
     "language.generator": ["Generator"],
-    "language.spaces": ["Finite", "Positive", "Real", "Torus"],
+    "checking.report": ["check"],
+    "language.product": ["Product"],
+    "language.spaces": ["Counts", "Finite", "Interval", "Positive", "Real", "Simplex", "Torus"],
     "language.symbols": ["Parameter", "Table", "t"],
     "runtime.model": ["Model"],
     "training.loop": ["fit"],
     "training.mlp": ["MLP"],
 }
 __all__ = [
-    "MLP", "Derivation", "Error", "Finite", "Generator", "Model", "Parameter", "Positive", "Real", "Table",
-    "Torus", "compile", "derive", "fit", "processes", "t",
+    "MLP", "Counts", "Derivation", "Error", "Finite", "Generator", "Interval", "Model", "Parameter", "Positive",
+    "Product", "Real", "Simplex", "Table", "Torus", "check", "compile", "derive", "diag", "fit", "processes", "t",
 ]  # fmt: skip
 
 

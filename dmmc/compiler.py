@@ -14,30 +14,46 @@ from sympy.core.function import AppliedUndef
 
 from dmmc.errors import Error
 from dmmc.ir.program import Choices, Program, Site
+from dmmc.language.by_site import BySite
 from dmmc.language.generator import Generator
-from dmmc.language.spaces import Continuous, Finite, Space
+from dmmc.language.product import Product
+from dmmc.language.spaces import MAX_COUNT, Continuous, Counts, Finite, Simplex, Space
 from dmmc.laws.base import Transition
+from dmmc.laws.counts import CountsLaw
+from dmmc.laws.dense import DenseLaw
 from dmmc.laws.gaussian import GaussianLaw
 from dmmc.laws.rules import transition_law
 from dmmc.laws.sampled import SampledLaw
 from dmmc.laws.target_rate import TargetRateLaw
+from dmmc.laws.wide import WideGaussianLaw
 from dmmc.lower.expressions import NotLowerable
 from dmmc.runtime.model import Model
+from dmmc.runtime.product import ProductModel
 from dmmc.schemes.chain_program import chain_program
+from dmmc.schemes.counts import counts_program
+from dmmc.schemes.dense_program import dense_program
 from dmmc.schemes.gaussian_program import gaussian_program
 from dmmc.schemes.potentials import adapted
 from dmmc.schemes.sampled_program import sampled_program
+from dmmc.schemes.shared_clock import shared_clock
+from dmmc.schemes.wide import wide_program
 
 MAX_PROPOSALS = 64
 _OBJECTIVES = ("auto", "incoming", "density_free", "logistic")
-_SCHEMES: dict[type, Callable[..., Program]] = {GaussianLaw: gaussian_program, TargetRateLaw: chain_program}
+_SCHEMES: dict[type, Callable[..., Program]] = {
+    GaussianLaw: gaussian_program,
+    TargetRateLaw: chain_program,
+    DenseLaw: dense_program,
+    CountsLaw: counts_program,
+    WideGaussianLaw: wide_program,
+}
 
 
 def compile(
-    generator: Generator,
-    predict: str | None = None,
+    generator: Generator | Product,
+    predict: Any = None,
     *,
-    objective: str = "auto",
+    objective: Any = "auto",
     t_min: float | None = None,
     backend: str = "auto",
     proposals: int = 8,
@@ -54,17 +70,41 @@ def compile(
         t_min: Training covers [t_min, horizon]. By default, the time at which the noise starts to matter.
         backend: "triton", "numba" or "torch"; "auto" picks the fastest for the tensors' device.
         proposals: At how many jumps a potential is rated: per sample in training, and per site in a step.
+
+    For a `Product`, `predict` and `objective` may be dicts by part.
     """
+    if isinstance(generator, Product):
+        return _product(generator, predict, objective, t_min=t_min, backend=backend, proposals=proposals)
     if not isinstance(generator, Generator):
         raise Error(f"compile takes a dmmc.Generator, not {type(generator).__name__}.")
     choices = _choices(predict, objective, t_min, proposals)
-    _require_values(generator.drift, generator.diffusion, generator.jump)
+    terms = (generator.drift, generator.diffusion, generator.jump) if generator.wide is None else ()
+    _require_values(*terms)
     law = transition_law(generator)  # sympy: which rule applies, and the law's coefficients
+    if not isinstance(law, GaussianLaw) and (varying := BySite(*terms).parameters):
+        raise Error(
+            f"Parameter {varying[0].name!r} varies by site, which needs a Gaussian law, or its image under one change "
+            "of variable for all sites. Give it one value, or run a generator per channel in a dmmc.Product."
+        )
     try:
         program = _program(generator, law, choices)  # IR: no sympy from here on
     except NotLowerable as error:
         raise Error(f"The process needs {error}, which cannot be compiled. Write it with other functions.") from None
-    return Model(program, backend, generator.reference)
+    return Model(program, backend, generator.reference, generator.auxiliary | getattr(law, "integrated_out", {}))
+
+
+def _product(product: Product, predict: Any, objective: Any, **options: Any) -> Model:
+    for choice in (predict, objective):
+        if isinstance(choice, dict) and not set(choice) <= set(product.parts):
+            raise Error(f"{choice} must have entries among the product's parts, {', '.join(product.parts)}.")
+    parts = {}
+    for name, part in product.parts.items():
+        own = [c.get(name, auto) if isinstance(c, dict) else c for c, auto in ((predict, None), (objective, "auto"))]
+        try:
+            parts[name] = compile(part, own[0], objective=own[1], **options)
+        except Error as error:
+            raise Error(f"In the part {name!r}: {error}") from None
+    return ProductModel(shared_clock([part.program for part in parts.values()]), parts, options["backend"])
 
 
 def _program(generator: Generator, law: Transition, choices: Choices) -> Program:
@@ -111,5 +151,8 @@ def _require_values(*terms: Any) -> None:
 def _site(space: Space) -> Site:
     if isinstance(space, Finite):
         return Site(f"Finite({space.n})", states=space.n, reserved=space.reserved or ())
+    if isinstance(space, Counts):
+        return Site(repr(space), states=MAX_COUNT + 1)
     assert isinstance(space, Continuous)
-    return Site(repr(space), space.d, float(space.lower), period=float(space.period))
+    lower, upper, period = map(float, (space.lower, space.upper, space.period))
+    return Site(repr(space), space.d, lower, period=period, upper=upper, simplex=isinstance(space, Simplex))

@@ -1,5 +1,7 @@
 """Builds every Triton kernel of one process ahead of time, and prints a JSON report.
 
+Given a name from dmmc.processes in place of a case, it builds the kernels of one training step and one sampling step.
+
 It runs as a script, because Triton cannot compile in a process that has its interpreter switched on.
 """
 
@@ -25,6 +27,7 @@ from dmmc.emit.triton_printer import TIME_TILE, TritonPrinter
 from dmmc.runtime import cache
 from dmmc.runtime.backends import on_torch
 from dmmc.runtime.backends.on_triton import build_options
+from dmmc.runtime.source import main_variants
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -52,14 +55,20 @@ def weighted(n):
     return dmmc.Generator(E, jump=sp.KroneckerDelta(E.y, 0) / (1 - t) + sp.exp(sp.sin(3 * t)) * weights)
 
 
+def simulated():
+    E = dmmc.Real()
+    return dmmc.Generator(E, E.x - E.x**3, 1 + E.x**2, sp.exp(-((E.y - E.x / 2) ** 4)))
+
+
 CASES = {
     "vp": (processes.variance_preserving, "noise"),
     "gbm": (processes.geometric_brownian, "score"),
     "coupled": (coupled, "flow"),
-    "masking": (processes.masking, "data"),
-    "uniform": (processes.uniform, "log_ratio"),
+    "masked": (processes.masking, "data"),
+    "ratios": (processes.uniform, "log_ratio"),
     "weighted": (lambda: weighted(3000), "data"),
     "small": (lambda: weighted(6), "log_ratio"),
+    "simulated": (simulated, "potential"),
 }
 
 
@@ -73,8 +82,12 @@ def launched_variants(model):
 
     def loss(dtype, **options):
         out = torch.zeros(shape + ((site.states,) if site.states else ()), dtype=dtype, requires_grad=True)
-        model.loss(lambda x, t: out, x0 if site.states else x0.to(dtype), **options).sum().backward()
-        return out.detach()
+
+        def net(x, t):
+            return x.flatten(1).sin().sum(1) * out.sum() if model.predict == "potential" else out
+
+        model.loss(net, x0 if site.states else x0.to(dtype), **options).sum().backward()
+        return net, net if model.predict == "potential" else out.detach()
 
     shape = (2, 3, site.d) if site.d else (2, 3)
     x0, mask = (
@@ -82,16 +95,17 @@ def launched_variants(model):
         torch.ones(2, 3, dtype=torch.bool),
     )
     with mock.patch.object(on_torch.Launch, "__init__", record):
-        out = loss(torch.float32)
+        net, out = loss(torch.float32)
         loss(torch.float32, mask=mask, t=0.5, xt=x0, reduction="none")
-        model.log_transition(x0, x0, 0.5)
-        model.calibrate(x0).sample(lambda x, t: out, shape, steps=1)
+        if model.objective == "incoming":
+            model.log_transition(x0, x0, 0.5)
+        model.calibrate(x0).sample(net, shape, steps=1)
         model.step(out, x0, torch.tensor([0.5, 0.6]), 0.4, mask=mask)
         if not site.states:
-            dmmc.MLP(model, x0 + torch.rand(shape))(x0, torch.tensor([0.5, 0.6]))
+            dmmc.MLP(model, x0 * torch.rand(shape))(x0, torch.tensor([0.5, 0.6]))
         if len(sys.argv) > 2:
             for dtype in (torch.bfloat16, torch.float16, torch.float64):
-                model.step(loss(dtype), x0 if site.states else x0.to(dtype), 0.5, 0.4)
+                model.step(loss(dtype)[1], x0 if site.states else x0.to(dtype), 0.5, 0.4)
     return [variant for variant in variants if variant.kernel.name != "natural"]
 
 
@@ -137,9 +151,13 @@ def spills(built, target):
 
 
 if __name__ == "__main__":
-    declare, predict = CASES[sys.argv[1]]
+    if sys.argv[1] in CASES:
+        declare, predict = CASES[sys.argv[1]]
+        variants = launched_variants(dmmc.compile(declare(), predict, backend="torch"))
+    else:
+        variants = main_variants(dmmc.compile(getattr(processes, sys.argv[1])()).program)
     report = []
-    for variant in launched_variants(dmmc.compile(declare(), predict, backend="torch")):
+    for variant in variants:
         for name, source, tile in builds(variant):
             for label, target in TARGETS.items():
                 built = triton.compile(source, target=target, options=build_options(tile, target.backend == "cuda"))

@@ -17,7 +17,7 @@ from dmmc.display.document import Block, Document, Equation, Paragraph, Section,
 from dmmc.display.notation import Notation
 from dmmc.language.exact import expressions
 from dmmc.language.generator import Generator
-from dmmc.language.spaces import Finite, Positive
+from dmmc.language.spaces import Counts, Discrete, Finite, Interval, Positive, Simplex
 from dmmc.language.symbols import Parameter, Schedule, Table, t
 from dmmc.laws.base import Law, Statement
 
@@ -61,7 +61,7 @@ class _Writer:
         taken = {spelling.name(item.name).text for item in named}
         self.letters = {own: next((c for c in own + others if c not in taken), own) for own, others in _LETTERS.items()}
         self.f, self.g, self.u, self.h, self.phi, self.p = (
-            sp.Function(self.letters.get(name, name))(*self.space.xs) for name in [*"fguh", "phi_t", "p_t"]
+            sp.Function(self.letters.get(name, name))(*self.space.free_xs) for name in [*"fguh", "phi_t", "p_t"]
         )
 
     def generator(self) -> list[Block]:
@@ -81,7 +81,7 @@ class _Writer:
         blocks.append(self.equation("T", declared.horizon))
         if definitions := self._definitions():
             blocks += [self.prose("with"), *definitions]
-        notes = " The rate at $y = x$ plays no part." * isinstance(self.space, Finite)
+        notes = " The rate at $y = x$ plays no part." * isinstance(self.space, Discrete)
         notes += " Here $χ$ is 1 for $|y − x| < 1$ and 0 otherwise." * (
             declared.compensated and not self.by_coordinates
         )
@@ -184,7 +184,7 @@ class _Writer:
             self.equation("J", density_free),
             self.prose(
                 "It gives $𝔏 = ∫_0^T 𝔼 J dt + H(p_T) − H(p_0)$, where $H$ is the entropy"
-                + ", provided that no term arises at the wall" * isinstance(self.space, Positive)
+                + ", provided that no term arises at the wall" * isinstance(self.space, Positive | Interval | Simplex)
                 + "."
             ),
         ]
@@ -284,15 +284,21 @@ class _Writer:
         return blocks
 
     def _domain(self) -> str:
+        if isinstance(self.space, Counts):
+            return r"\{0, 1, 2, …\}"
         if isinstance(self.space, Finite):
             return rf"\{{0, …, {self.space.n - 1}\}}"
+        if isinstance(self.space, Simplex):
+            return f"Δ^{{{len(self.space.free_xs)}}}"
         line = "(0, ∞)" if isinstance(self.space, Positive) else "ℝ"
+        if isinstance(self.space, Interval):
+            line = f"[{float(self.space.lower):g}, {float(self.space.upper):g}]"
         return line if self.space.d is None else f"{line}^{{{self.space.d}}}"
 
     def _is_translation_invariant(self) -> bool:
         shift = sp.Dummy(real=True)
         moved = self.declared.jump.xreplace({s: s + shift for s in self.space.xs + self.space.ys})
-        return not (moved.has(shift) or isinstance(self.space, Positive))
+        return not (moved.has(shift) or isinstance(self.space, Positive | Interval))
 
 
 def _entry_name(matrix: Statement, index: str) -> Statement:

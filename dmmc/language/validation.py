@@ -16,7 +16,7 @@ from dmmc.language.by_site import BySite, at_site
 from dmmc.language.chain_checks import check_chain
 from dmmc.language.continuous_checks import check_continuous
 from dmmc.language.probing import Terms
-from dmmc.language.spaces import Continuous, Finite, Space
+from dmmc.language.spaces import Continuous, Discrete, Space
 from dmmc.language.symbols import Parameter, Schedule, Table, t
 
 
@@ -46,7 +46,7 @@ def validate(terms: Terms) -> None:
 
 def _check_values(terms: Terms) -> None:
     space = terms.space
-    if isinstance(space, Finite):
+    if isinstance(space, Discrete):
         noisy = check_chain(terms, space)
     else:
         assert isinstance(space, Continuous)
