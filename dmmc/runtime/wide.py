@@ -106,7 +106,7 @@ class WideCalls:
         return {key: results[key].reshape(size).to(dtype) for key, (size, dtype) in layouts.items()}
 
     def _is_scalar(self, layouts: Layouts) -> bool:
-        """Whether the loss is a multiple of the squared error in the output, which one kernel sums and differentiates."""
+        """Whether the loss is a multiple of the output's squared error, which one kernel sums and differentiates."""
         return self.coupling.series is None and self.coupling.output == "noise" and "values" not in layouts
 
     def _energy(self, law: WideLaw, whole: tuple[int, ...], given: Values, layouts: Layouts, *rest: Any) -> Values:
