@@ -44,7 +44,7 @@ class WideGaussianLaw(Transition):
             raise NoMatch("")
         try:
             terms = generator.wide or wide_terms(space, generator.drift, generator.diffusion, None, self.end_time)
-            self.change = natural_coordinate(terms.profile, space.xs[0], space)
+            self.change = natural_coordinate(terms.profile, space.xs[0], space, self.end_time)
             self.terms, self.noise_rate, self.noise = terms, terms.rate, terms.noise
             self._read_drift(terms)
         except (NotSeparable, NoMatch, Error) as reason:
