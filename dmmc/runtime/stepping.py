@@ -37,7 +37,7 @@ class Stepper:
             x = self._jump(network, x, t, s, seed)
         if "step" not in program.kernels:
             return x
-        out = self.derived_output(network, x, t) if program.reads("step", "out") else None
+        out = self.derived_output(network, x, t) if program.rates or program.reads("step", "out") else None
         return self.with_output(out, x, t, s, seed)
 
     def _every_site(self, batch: int, each: int, device: torch.device) -> Tensor | None:
