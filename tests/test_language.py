@@ -97,7 +97,7 @@ def test_a_declaration_survives_pickling():
         (lambda: Generator(R2, diffusion=1, reference=Normal(torch.zeros(3), 1)), "not one site"),
         (lambda: Generator(dmmc.Real, diffusion=1), "must be a space"),
         (lambda: Generator(R, diffusion=sp.Add(*(t**k for k in range(2000)))), "size limit"),
-        (lambda: dmmc.Real(1000), "site dimension .* limit"),
+        (lambda: dmmc.Real(1025), "site dimension .* limit"),
         (lambda: dmmc.Real(2.5), "must be an integer"),
         (lambda: Finite(1), "number of states"),
         (lambda: Finite(2**40), "number of states .* limit"),

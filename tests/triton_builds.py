@@ -64,6 +64,8 @@ CASES = {
     "vp": (processes.variance_preserving, "noise"),
     "gbm": (processes.geometric_brownian, "score"),
     "coupled": (coupled, "flow"),
+    "wide": (lambda: processes.geometric_brownian(np.eye(20) + 0.1), "noise"),
+    "by_site": (lambda: processes.variance_preserving(0.1, [10, 15, 20]), "noise"),
     "masked": (processes.masking, "data"),
     "ratios": (processes.uniform, "log_ratio"),
     "weighted": (lambda: weighted(3000), "data"),

@@ -121,7 +121,8 @@ class Model(torch.nn.Module):
         if seed is None:
             given["xt"] = inputs.states_like(xt, x0, self.site, "xt")
         else:
-            keep_noise = "loss_from_noise" in self.program.kernels and (x0.dtype in inputs.HALVES or x0.requires_grad)
+            hard_to_recover = x0.dtype in inputs.HALVES or x0.requires_grad or self.program.coupling is not None
+            keep_noise = "loss_from_noise" in self.program.kernels and hard_to_recover
             given |= self._corrupt(x0, shape, given["t"], mask, seed, keep_noise)
 
         given["weight"] = weighted(given["weight"], weight, given["t"], x0)
