@@ -86,7 +86,7 @@ class _Reader:
         if isinstance(entries, sp.MatrixBase) and entries.shape not in ((self.size, 1), (1, self.size)):
             raise Error(f"drift has shape {entries.shape}, but on {self.space} it must have {self.size} entries.")
         pieces = self._pieces(entries.flat() if entries.is_Matrix else [entries] * self.size)
-        return [Piece(*key, numbers) for key, numbers in pieces.items() if numbers.any()]
+        return [Piece(rate, own, other, numbers) for (rate, own, other), numbers in pieces.items() if numbers.any()]
 
     def noise(self, value: Any, is_root: bool) -> tuple[sp.Expr, sp.Expr, np.ndarray]:
         """The rate, the profile and the matrix of D."""
@@ -213,7 +213,7 @@ class _Reader:
         if expr.is_Add and not moving:
             # Sympy multiplies a number into a sum, so each entry of β(t) A has its own multiple of β(t).
             weights = {rest: float(number) for rest, number in expr.as_coefficients_dict().items()}
-            first = weights[min(weights, key=sp.default_sort_key)]
+            first = weights[min(weights, key=hash)]
             shape = frozenset((rest, f"{weight / first:.12g}") for rest, weight in weights.items())
             scale, known = self.sums.setdefault(shape, (first, expr))
             if known != expr:

@@ -22,8 +22,8 @@ from dmmc.laws.change_of_variable import Z, natural_coordinate
 from dmmc.laws.flow import LinearFlow
 from dmmc.laws.gaussian import mixture_reference
 
-# Below it, unrolled matrices compile quickly and run faster.
-LEAST_DIMENSION = 5
+# Below these, unrolled matrices compile quickly and run faster.
+LEAST_DIMENSION, LEAST_INDEPENDENT = 5, 9
 _POINTS = np.linspace(-5, 5, 24)
 
 
@@ -44,14 +44,14 @@ class WideGaussianLaw(Transition):
             raise NoMatch("")
         try:
             terms = generator.wide or wide_terms(space, generator.drift, generator.diffusion, None, self.end_time)
-            self.change = natural_coordinate(terms.profile, space.xs[0], space)
+            self.change = natural_coordinate(terms.profile, space.xs[0], space, self.end_time)
             self.terms, self.noise_rate, self.noise = terms, terms.rate, terms.noise
             self._read_drift(terms)
         except (NotSeparable, NoMatch, Error) as reason:
             # A narrow site has other rules to try.
             raise NoMatch(f"{str(reason).rstrip('.')}. {RULE}" * is_wide) from None
         self.is_independent = is_diagonal(self.slope) and is_diagonal(self.noise)
-        if self.is_independent and not is_wide:
+        if self.is_independent and len(space.xs) < LEAST_INDEPENDENT:
             raise NoMatch("")
         self.is_image = self.change.forward != self.change.x
         self.rule = (
