@@ -42,6 +42,7 @@ LINES = {
     "uniform": (sp.Piecewise((2, (z > -0.5) & (z < 1)), (0, True)), lambda z: 2 * (-0.5 < z < 1), "uniform"),
     "box": (sp.Heaviside(1 - z**2), lambda z: 1.0 * (abs(z) < 1), "uniform"),
     "triangle": (sp.Piecewise((2 - 2 * abs(z), abs(z) < 1), (0, True)), lambda z: max(0, 2 - 2 * abs(z)), "power-law"),
+    "tent": (2 * sp.Max(0, 1 - abs(z)), lambda z: max(0, 2 - 2 * abs(z)), "power-law"),
     "lomax": (4 * (1 + abs(z)) ** -4.5, lambda z: 4 * (1 + abs(z)) ** -4.5, "power-law"),
     "pareto": (sp.Piecewise((3 / z**4, abs(z) > 1), (0, True)), lambda z: 3 / z**4 if abs(z) > 1 else 0, "power-law"),
     "erlang": (sp.Heaviside(z) * z**2 * sp.exp(-z), lambda z: z**2 * np.exp(-z) if z > 0 else 0, "gamma"),
@@ -84,6 +85,7 @@ def test_a_kernel_on_the_line_has_its_levy_exponent(name):
         (R2, sp.exp(-v.dot(v) + v[0] * v[1]) / 2, lambda a, b: np.pi / 3**0.5 * np.expm1(-(a**2 + a * b + b**2) / 3)),
         (R2, sp.DiracDelta(v[0] - v[1]) * bell(v[0]), lambda a, b: np.expm1(-((a + b) ** 2) / 2)),
         (R2, sp.DiracDelta(v[0] - 1) * sp.DiracDelta(2 * v[1] + 1), lambda a, b: np.expm1(1j * (a - b / 2)) / 2),
+        (R2, 1 / (sp.pi**2 * (1 + v[0] ** 2) * (1 + v[1] ** 2)), lambda a, b: np.expm1(-abs(a) - abs(b))),
         (R2, (1 + v.dot(v)) ** -1.5 / sp.pi, lambda a, b: 2 * np.expm1(-np.hypot(a, b))),
         (
             R3,
@@ -96,6 +98,46 @@ def test_a_kernel_on_vectors_has_its_levy_exponent(space, declared, exponent):
     frequencies = np.random.default_rng(0).normal(size=(6, space.d))
     samples = noised(Generator(space, jump=declared), [0.0] * space.d)
     assert_characteristic(samples, frequencies, np.exp(exponent(*frequencies.T)))
+
+
+def test_a_square_and_a_stable_kernel_in_halves_are_drawn_exactly():
+    square = Generator(R2, jump=sp.Piecewise((0.5, sp.Max(abs(v[0]), abs(v[1])) < 1), (0, True)))
+    assert "uniform (exactly)" in dmmc.derive(square).transition.rule
+    xi = np.random.default_rng(0).normal(size=(6, 2))
+    assert_characteristic(noised(square, [0.0, 0.0]), xi, np.exp(2 * np.sinc(xi / np.pi).prod(1) - 2))
+    halves = Generator(R, jump=sp.Piecewise((z**-2.5, z > 0), ((-z) ** -2.5, True)))
+    assert "drawn exactly" in dmmc.derive(halves).transition.rule
+    xi = np.array([0.1, 0.4, 1.0])
+    assert_characteristic(noised(halves, 0.0), xi, np.exp(-math.sqrt(2) * special.gamma(-1.5) * xi**1.5))
+
+
+def logistic(value):
+    return sp.exp(-value) / (1 + sp.exp(-value)) ** 2
+
+
+@pytest.mark.parametrize(
+    "density", [logistic(y - x / 2), sp.exp(-((y - x / 2) ** 4)) / 1.812805, 25 * sp.exp(-50 * abs(y - x / 2))]
+)
+def test_a_kernel_that_follows_the_state_keeps_its_rate_far_out(density):
+    """Each jump halves the mean, and they come at the rate 1."""
+    model = dmmc.compile(Generator(R, jump=density), backend="torch")
+    states = model.corrupt(torch.full((20_000,), 400.0), 1.0, generator=torch.Generator().manual_seed(0))
+    assert (states == 400).float().mean() == pytest.approx(1 / math.e, abs=0.014)
+    assert states.mean() == pytest.approx(400 * math.exp(-0.5), abs=4)
+
+
+def test_a_tabulated_kernel_may_widen_with_time():
+    xi = np.array([0.3, 1.0, 4.0])
+    samples = noised(Generator(R, jump=t / (sp.pi * (t**2 + z**2))), 0.0)
+    assert_characteristic(samples, xi, np.exp(-np.expm1(-xi) / xi - 1))
+
+
+def test_a_density_that_overflows_in_its_tail_gives_a_finite_loss():
+    model = dmmc.compile(Generator(R, jump=logistic(20 * y - 10 * x)), objective="density_free", backend="torch")
+    states, seeded = torch.zeros(4000), torch.Generator().manual_seed(0)
+    # A flat potential leaves L*1: jumps arrive at the rate 1/10, and leave at 1/20.
+    loss = model.loss(lambda x, t: 0 * x, states, t=0.5, xt=states, generator=seeded)
+    assert loss == pytest.approx(0.05, rel=0.05)
 
 
 def test_a_drift_matrix_carries_each_jump_from_its_own_time():
@@ -130,6 +172,11 @@ def test_stable_noising_is_exact(alpha, d):
     samples = noised(dmmc.processes.alpha_stable(alpha, d), [2.0] * d if d else 2.0, 0.3)
     exponent = 2j * signal * frequencies.sum(1) - (1 - signal**alpha) * np.linalg.norm(frequencies, axis=1) ** alpha
     assert_characteristic(samples, frequencies, np.exp(exponent))
+
+
+def test_a_stable_schedule_may_come_in_pieces():
+    generator, xi = Generator(R, jump=sp.Piecewise((1, t < 0.5), (3, True)) / (sp.pi * z**2)), np.array([0.1, 0.5, 1])
+    assert_characteristic(noised(generator, 0.0), xi, np.exp(-2 * xi))
 
 
 def test_stable_noise_per_coordinate_is_independent():
@@ -179,6 +226,8 @@ def test_the_derivation_names_the_route_and_the_reference(name, route, reference
         (lambda: Generator(R, 0, 1, sp.DiracDelta(y)), "reset to one point"),
         (lambda: Generator(R2, jump=sp.DiracDelta(v[0]) * abs(v[1]) ** -3.5), "too many small"),
         (lambda: Generator(R2, jump=sp.DiracDelta(v[0]) / (1 + abs(v[1]))), "no finite mass"),
+        (lambda: Generator(R2, jump=sp.DiracDelta(v.norm() - 1)), "curved surface"),
+        (lambda: Generator(dmmc.Torus(), 0, 1, sp.DiracDelta(dmmc.Torus().y - 2 * dmmc.Torus().x)), "one-to-one"),
         (lambda: Generator(R, jump=1e6 * bell(z)), "limit of 32767"),
         (lambda: Generator(R, 0, sp.Piecewise((1, x < 0.3), (2, True))), "discontinuous at x = 0.3"),
         (lambda: Generator(dmmc.Torus(), -dmmc.Torus().x, 1), "not periodic"),
@@ -191,7 +240,7 @@ def test_refusals(declare, message):
 
 
 def test_an_exploding_process_and_data_off_the_torus_are_reported():
-    with pytest.raises(dmmc.Error, match="explodes|past the range"):
+    with pytest.raises(dmmc.Error, match=r"explodes|past the range"):
         dmmc.compile(Generator(R, x**3, 1), backend="torch").corrupt([5.0], 1.0)
     with pytest.raises(dmmc.Error, match=r"-0.25.*wrap"):
         dmmc.compile(dmmc.processes.torus_jumps(), backend="torch").corrupt([[0.5, -0.25]], 0.5)

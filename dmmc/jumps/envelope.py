@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import sympy as sp
 
+from dmmc.jumps.frames import Frame, moving_frame, placed
 from dmmc.jumps.probes import Dice, Probes, dice_in, thrown
 from dmmc.jumps.shapes import Shape, along_random_ray, norm, sphere_area
 from dmmc.jumps.terms import Chart, Term, product
@@ -23,30 +26,55 @@ LOST_SHARE = 1e-4
 
 
 def tabulated_shapes(term: Term, chart: Chart, probes: Probes) -> Iterator[Shape]:
-    """Step functions of the distance from the state, and from the origin, that follow the density."""
+    """Step functions that follow the density: one per coordinate if it is such a product, and one of the distance."""
+    groups = [tuple(factor for factor in term.factors if factor.has(z)) for z in term.free]
     constants = [factor for factor in term.factors if not factor.has(*term.free)]
-    profile = product(factor for factor in term.factors if factor not in constants)
-    states = [probes.space.xs[probes.zs.index(z)] for z in term.free]
-    centres = [[sp.S.Zero] * len(states)]
-    centres += [[chart.gap(x, sp.Integer(chart.logarithmic)) for x in states]] * profile.has(*states)
-    for centre in centres:
-        offsets = [z - middle for z, middle in zip(term.free, centre, strict=True)]
-        shifted = profile.xreplace({z: z + middle for z, middle in zip(term.free, centre, strict=True)})
-        if (heights := _heights(shifted, term.free, probes)) is None:
+    if len(groups) > 1 and all(groups) and sum(map(len, groups)) + len(constants) == len(term.factors):
+        dice = Dice()
+        lines = [term._replace(factors=group, free=(z,)) for z, group in zip(term.free, groups, strict=True)]
+        parts = [shape for line in lines for shape in itertools.islice(_radial(line, chart, probes, dice), 1)]
+        if len(parts) == len(lines):
+            yield Shape(
+                "tabulated",
+                product([*constants, *(part.mass for part in parts)]),
+                {z: value for part in parts for z, value in part.draw.items()},
+                product([*constants, *(part.base for part in parts)]),
+                product(part.rest for part in parts),
+            )
+    yield from _radial(term, chart, probes, Dice())
+
+
+def _radial(term: Term, chart: Chart, probes: Probes, dice: Dice) -> Iterator[Shape]:
+    constants = [factor for factor in term.factors if not factor.has(*term.free)]
+    factors, size = [factor for factor in term.factors if factor not in constants], len(term.free)
+    for profile, centre, width, tallness in _frames(factors, term.free, chart, probes):
+        if (heights := _heights(profile, term.free, probes)) is None:
             continue
-        dice, radius = Dice(), norm(offsets)
+        radius = norm([z - middle for z, middle in zip(term.free, centre, strict=True)]) / width
         shell = Slot(Table("shares", np.append(0, heights.cumsum()[:-1]) / heights.sum()), dice.uniform())
-        draw = along_random_ray(term.free, sp.exp(_OUTERMOST - _WIDTH * (shell + dice.uniform())), dice)
+        draw = along_random_ray(term.free, width * sp.exp(_OUTERMOST - _WIDTH * (shell + dice.uniform())), dice)
         place = (_OUTERMOST - sp.log(radius)) / _WIDTH
-        height = Table("heights", heights / heights.sum())[sp.floor(place, evaluate=False)]
-        inverse = radius ** len(states) * sphere_area(len(states)) * _WIDTH
+        height = tallness * Table("heights", heights / heights.sum())[sp.floor(place, evaluate=False)]
+        inverse = radius**size * sphere_area(size) * _WIDTH
         yield Shape(
             "tabulated",
-            product(constants),
+            product([*constants, tallness, width**size]),
             {z: middle + draw[z] for z, middle in zip(term.free, centre, strict=True)},
             product([*constants, height / inverse, place > 0, place < _SHELLS]),
-            profile * inverse / height,
+            product(factors) * inverse / height,
         )
+
+
+def _frames(factors: list[Any], free: tuple[sp.Symbol, ...], chart: Chart, probes: Probes) -> Iterator[Frame]:
+    """One that moves with the density, or with a factor of it, serves at any state. Else: the state, the origin."""
+    density = product(factors)
+    for part in dict.fromkeys([density, *(product([factor]) for factor in factors)]):
+        if (frame := moving_frame(part, free, probes)) is not None:
+            yield frame
+    states = [probes.space.xs[probes.zs.index(z)] for z in free]
+    centres = [(sp.S.Zero,) * len(states)]
+    centres += [tuple(chart.gap(x, sp.Integer(chart.logarithmic)) for x in states)] * density.has(*states)
+    yield from (Frame(placed(density, free, centre), centre) for centre in centres)
 
 
 def _heights(profile: sp.Expr, free: tuple[sp.Symbol, ...], probes: Probes) -> np.ndarray | None:

@@ -27,11 +27,12 @@ class Line(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    """`scale` · exp(`slope` z) · `base`^`power` between `low` and `high`, where `base` is linear in z."""
+    """`scale` · exp(`offset` + `slope` z) · `base`^`power` between `low` and `high`, where `base` is linear in z."""
 
     low: sp.Expr
     high: sp.Expr
     scale: sp.Expr
+    offset: sp.Expr
     slope: sp.Expr
     base: sp.Expr
     power: sp.Expr
@@ -62,18 +63,20 @@ def _pieces(factors: list[Any], z: sp.Symbol, low: sp.Expr, probes: Probes) -> l
     for start, end, smooth in stretches:
         if any(is_condition(factor) and factor != sp.true for factor in smooth):
             return None
-        scale, slope, base, power = sp.S.One, sp.S.Zero, z, sp.S.Zero
+        scale, offset, slope, base, power = sp.S.One, sp.S.Zero, sp.S.Zero, z, sp.S.Zero
         for factor in sp.Mul.make_args(sp.Mul(*(factor for factor in smooth if factor != sp.true))):
             inner, exponent = factor.as_base_exp()
             if not factor.has(z):
                 scale *= factor
             elif isinstance(factor, sp.exp) and _is_linear(exponent, z):
-                scale, slope = scale * sp.exp(exponent.subs(z, 0)), slope + exponent.diff(z)
+                offset, slope = offset + exponent.subs(z, 0), slope + exponent.diff(z)
             elif power == 0 and _is_linear(inner, z) and not exponent.has(z):
                 base, power = inner, exponent
             else:
                 return None
-        pieces.append(_Piece(start, end, scale, slope, base, power))
+        if slope == 0:
+            scale, offset = scale * sp.exp(offset), sp.S.Zero
+        pieces.append(_Piece(start, end, scale, offset, slope, base, power))
     return pieces if len(pieces) <= _MAX_PIECES else None
 
 
@@ -133,7 +136,7 @@ def _larger(first: sp.Expr, second: sp.Expr, probes: Probes) -> sp.Expr:
 
 def _law(piece: _Piece, z: sp.Symbol, u: sp.Expr, dice: Dice, probes: Probes) -> tuple[str, sp.Expr, sp.Expr] | None:
     """The name, the mass and a draw. Small values of the uniform `u` give the tail."""
-    low, high, scale, slope, base, power = piece
+    low, high, scale, offset, slope, base, power = piece
     if power == 0 and slope == 0:
         return None if (high - low).has(sp.oo) else ("uniform", scale * (high - low), low + u * (high - low))
     if power != 0 and slope == 0:
@@ -141,7 +144,9 @@ def _law(piece: _Piece, z: sp.Symbol, u: sp.Expr, dice: Dice, probes: Probes) ->
     sign = probes.sign(slope)
     if not sign or (near := high if sign > 0 else low).has(sp.oo, -sp.oo):
         return None
-    mass = scale * sp.exp(slope * near) / (sign * slope)
+    # Far from z = 0 the two parts of the exponent cancel, and either alone would overflow.
+    top = offset + slope * near
+    mass = scale * sp.exp(0 if sp.expand(top) == 0 else top) / (sign * slope)
     if power == 0:
         beyond = sp.S.Zero if (high - low).has(sp.oo) else sp.exp(-sign * slope * (high - low))
         return "exponential", mass * (1 - beyond), near + sp.log(beyond + u * (1 - beyond)) / slope
@@ -152,7 +157,7 @@ def _law(piece: _Piece, z: sp.Symbol, u: sp.Expr, dice: Dice, probes: Probes) ->
 
 
 def _power_law(piece: _Piece, z: sp.Symbol, u: sp.Expr, probes: Probes) -> tuple[str, sp.Expr, sp.Expr] | None:
-    low, high, scale, _, base, power = piece
+    low, high, scale, _, _, base, power = piece
     inside = (low + high) / 2 if not (high - low).has(sp.oo) else low + 1 if low != -sp.oo else high - 1
     if inside.has(sp.oo):
         return None

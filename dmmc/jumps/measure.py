@@ -92,6 +92,11 @@ class JumpMeasure:
                     "a DiracDelta whose jump depends on the state must move each coordinate by an invertible map of "
                     "its own. A reset to one point leaves x_t with no density; give it a small width"
                 )
+            if self.space.period and not self.probes.equal(found[0].value.diff(x) ** 2, 1):
+                raise Unsupported(
+                    "on a torus a DiracDelta must shift or mirror each coordinate, since a map that stretches it is "
+                    "not one-to-one after wrapping. Give it a small width"
+                )
             sources.append(found[0].value)
         pairs = list(zip(self.space.xs, sources, strict=True))
         return tuple(chart.gap(x, y) for x, y in pairs), sp.Abs(sp.Mul(*(y.diff(x) for x, y in pairs)))

@@ -58,11 +58,17 @@ def exact_shapes(term: Term, probes: Probes) -> Iterator[Shape]:
 
 
 def _by_axis(factor: Any, free: Sequence[sp.Symbol]) -> list[Any]:
-    """An exponential of a sum, as one factor per term."""
+    """An exponential of a sum, as one factor per term. What is free of z stays with a linear term, which it offsets."""
     if is_condition(factor) or factor.as_base_exp()[0].has(*free):
         return [factor]
     base, exponent = factor.as_base_exp()
-    return [sp.exp(part * sp.log(base)) for part in sp.Add.make_args(sp.expand_mul(exponent))]
+    offset, varying = sp.expand_mul(exponent).as_independent(*free, as_Add=True)
+    parts = list(sp.Add.make_args(varying))
+    linear = [part for part in parts if part.as_independent(*free, as_Add=False)[1] in free]
+    parts = [part for part in parts if part not in linear]
+    by_axis = [sp.Add(*(part for part in linear if part.has(z))) for z in free]
+    first, *others = [part for part in by_axis if part != 0] or [sp.S.Zero]
+    return [sp.exp(part * sp.log(base)) for part in (*parts, first + offset, *others) if part != 0]
 
 
 def _by_coordinates(factors: list[Any], free: Sequence[sp.Symbol], probes: Probes) -> Shape | None:

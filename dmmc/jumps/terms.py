@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -72,6 +73,27 @@ def split(jump: sp.Expr, chart: Chart, probes: Probes) -> list[Term]:
             terms += [term] * (term.density != 0)
         if len(terms) > MAX_TERMS:
             raise Unsupported(f"the jump kernel is a sum of more than the limit of {MAX_TERMS} terms")
+    return _with_halves_joined(terms, probes)
+
+
+def _with_halves_joined(terms: list[Term], probes: Probes) -> list[Term]:
+    """A power of |z| that was written for z > 0 and for z < 0 apart is one term, and perhaps a stable one."""
+    for first, second in itertools.permutations(terms, 2):
+        if len(first.free) != 1 or first.displacement != second.displacement:
+            continue
+        (z,) = first.free
+        varying = [factor for factor in first.factors if factor.has(z) and not is_condition(factor)]
+        if len(varying) != 1 or varying[0].as_base_exp()[0] not in (z, sp.Abs(z)):
+            continue
+        tests = [f for f in first.factors + second.factors if f.has(z) and is_condition(f)]
+        if not all(test.is_Relational and set(test.args) == {z, sp.S.Zero} for test in tests):
+            continue
+        whole = first._replace(factors=tuple(f.xreplace({z: sp.Abs(z)}) for f in first.factors if f not in tests))
+        if probes.equal(whole.density, first.density + second.density):
+            others = list(terms)
+            others[terms.index(first)] = whole
+            others.remove(second)
+            return _with_halves_joined(others, probes)
     return terms
 
 
@@ -88,6 +110,8 @@ def _without_atoms(
     found = None if y is None or len(delta.args) > 1 else roots(delta.args[0], y)
     if found is None:
         raise Unsupported(f"{delta} cannot be solved for the target E.y")
+    if any(root.exists.has(*ys) and root.exists.has(sp.atan2, sp.im) for root in found):
+        raise Unsupported(f"{delta} puts jumps on a curved surface. Give it a small width, as a narrow Gaussian")
     marker = sp.Dummy()
     mass = rate.xreplace({delta: marker}).diff(marker) / sp.Abs(delta.args[0].diff(y))
     for value, exists in found:
@@ -100,11 +124,14 @@ def _products(density: sp.Expr, free: tuple[sp.Symbol, ...], probes: Probes) -> 
     if density.is_Add and density.has(*free) and all(probes.sign(term) in (0, 1) for term in density.args):
         return [factors for term in density.args for factors in _products(term, free, probes)]
     if isinstance(density, sp.Heaviside):
-        return [[density.args[0] > 0]]
+        return [_tests(density.args[0] > 0, free)]
+    if isinstance(density, sp.Max) and density.has(*free) and len(density.args) == 2 and 0 in density.args:
+        value = sp.Add(*density.args)
+        return [[*_tests(value > 0, free), value]]
     if isinstance(density, sp.Piecewise):
         cases, earlier = [], sp.true
         for value, condition in density.args:
-            tests = [test for test in sp.And.make_args(sp.to_nnf(earlier & condition, False)) if test != sp.true]
+            tests = _tests(sp.to_nnf(earlier & condition, False), free)
             cases += [tests + factors for factors in _products(value, free, probes)] if value != 0 else []
             earlier &= ~condition
         return cases
@@ -116,6 +143,18 @@ def _products(density: sp.Expr, free: tuple[sp.Symbol, ...], probes: Probes) -> 
         parts = parts if len(parts) * len(products) <= MAX_TERMS else [[factor]]
         products = [first + second for first in products for second in parts]
     return products
+
+
+def _tests(condition: Any, free: tuple[sp.Symbol, ...]) -> list[Any]:
+    """The parts of a conjunction. A bound on the largest coordinate is one on each."""
+    if isinstance(condition, sp.And):
+        return [test for part in condition.args for test in _tests(part, free)]
+    if isinstance(condition, sp.Lt | sp.Le | sp.Gt | sp.Ge):
+        gap = condition.gts - condition.lts
+        for largest in sp.ordered(gap.atoms(sp.Max)):
+            if largest.has(*free) and not (gap + largest).has(*free):
+                return [entry < gap + largest for entry in largest.args]
+    return [condition] * (condition != sp.true)
 
 
 def _plainest(factor: Any, chart: Chart, probes: Probes) -> Any:

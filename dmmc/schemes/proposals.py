@@ -7,6 +7,7 @@ A row makes the pair x ± z. The first-order parts of its two terms then cancel 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -136,12 +137,9 @@ class Proposals:
                     chance += source.share * fn.where(value > 0, value, 0.0)
         scale = fn.where(chance > 0, 1 / named("chance", chance, "of drawing this pair"), 0.0)
         growth = here(sp.exp(sp.Add(*self.groups[pins][0].term.displacement))) if self.jumps.chart.logarithmic else 1.0
-        return (
-            here(along) * scale,
-            here(against) * scale,
-            ahead(against) * growth * scale,
-            behind(along) / growth * scale,
-        )
+        densities = (here(along), here(against), ahead(against) * growth, behind(along) / growth)
+        # Far out in its tail a density may come to ∞/∞ or 0 · ∞, as the logistic one does.
+        return tuple(fn.where(density * scale < math.inf, density * scale, 0.0) for density in densities)
 
     def _sources(self, here: Values, training: bool) -> list[Source]:
         """The kernel's own parts, each with a share by rate and an equal one, then what they would miss."""
@@ -199,12 +197,12 @@ class Proposals:
 def _unscaled(shape: Shape) -> Shape:
     """Without the factors common to base and mass, so that it is a law even at a state whose own rate is zero."""
     base, mass = (form.args[0].expr if _is_guarded(form) else form for form in (shape.base, shape.mass))
-    common = sp.Mul(*(set(sp.Mul.make_args(base)) & set(sp.Mul.make_args(mass))))
-    base = base / common
+    common = set(sp.Mul.make_args(base)) & set(sp.Mul.make_args(mass))
+    base, mass = (sp.Mul(*(f for f in sp.Mul.make_args(form) if f not in common)) for form in (base, mass))
     if _is_guarded(shape.base):
         tests = [test for test in sp.And.make_args(shape.base.args[0].cond) if test.has(*shape.draw)]
         base = sp.Piecewise((base, sp.And(*tests)), (0, True))
-    return shape._replace(base=base, mass=mass / common)
+    return shape._replace(base=base, mass=mass)
 
 
 def _is_guarded(expr: sp.Expr) -> bool:
