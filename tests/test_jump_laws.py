@@ -177,6 +177,7 @@ def test_stable_noising_is_exact(alpha, d):
 def test_a_stable_schedule_may_come_in_pieces():
     generator, xi = Generator(R, jump=sp.Piecewise((1, t < 0.5), (3, True)) / (sp.pi * z**2)), np.array([0.1, 0.5, 1])
     assert_characteristic(noised(generator, 0.0), xi, np.exp(-2 * xi))
+    assert np.isfinite(noised(Generator(R, -x, jump=generator.jump), 1.0, 0.5, count=8)).all()
 
 
 def test_stable_noise_per_coordinate_is_independent():

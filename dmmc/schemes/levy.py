@@ -116,9 +116,9 @@ class _Noising:
     def _stable(self, part: StablePart) -> Vector:
         """A normal whose variance is twice a positive (α/2)-stable variable, which Kanter's formula draws."""
         dice, half = self.dice, self.dynamics.at((), self.time)(part.index / 2)
-        log_scale = named(
-            "log_scale", fn.log(LoweredFlow(part.flow).at(self.dynamics.clock.exact).shift[0]) / (2 * half)
-        )
+        # Just where a schedule sets in, its integral may round to below 0.
+        shift = fn.maximum(LoweredFlow(part.flow).at(self.dynamics.clock.exact).shift[0], 0.0)
+        log_scale = named("log_scale", fn.log(shift) / (2 * half))
         u, wait = dice.uniform(), -fn.log1p(-dice.uniform())
         # The angle is π(1 − u). Each sine takes the nearer end of (0, π), so that a small one keeps its digits.
         whole, first, second = (fn.sinpi(fn.minimum(a * (1 - u), (1 - a) + a * u)) for a in (lift(1.0), half, 1 - half))
