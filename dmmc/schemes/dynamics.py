@@ -190,13 +190,15 @@ class Dynamics:
         """A size above which a typical site makes `fewest` jumps in `duration`, or up to `most` if that is coarse."""
         size = lift(1e-30)
         for part in self.jumps.singulars:
-            states = [
-                self.at(tuple(lift(float(values[i])) for values in self.typical_states.values()), time)
-                for i in range(4)
-            ]
-            strength = (
-                fn.total(values(part.strength * sphere_area(part.size) / part.base_index) for values in states) / 4
-            )
+            points = [tuple(lift(float(values[i])) for values in self.typical_states.values()) for i in range(4)]
+            states, latest = ([self.at(point, when) for point in points] for when in (time, self.clock.t))
+            scale = part.strength * sphere_area(part.size) / part.base_index
+            strength = fn.total(values(scale) for values in states) / 4
+            if scale.has(t):
+                # A schedule may be silent at `time` and not at others, and no cutoff of 0 would serve those.
+                strength = fn.maximum(strength, fn.total(values(scale) for values in latest) / 32)
+                usual = float(self.typical(scale, self.end_time * (np.arange(16) + 0.5) / 16).mean())
+                strength = fn.where(strength > 0, strength, usual)
             index = fn.total(values(part.base_index) for values in states) / 4
             coarse, fine = (fn.exp(fn.log(duration * strength / count) / index) for count in (fewest, most))
             own = fn.minimum(coarse, _FINE_CUTOFF * float(self.space.period or 1))
