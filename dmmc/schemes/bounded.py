@@ -115,5 +115,9 @@ def held(name: str, values: Iterable[float]) -> Vector:
 
 
 def pulled(x: Node, move: Node) -> Node:
-    """x + `move` to first order. A move toward the wall at 0 shrinks x, and so never crosses it."""
-    return fn.where(move >= 0, x + move, x * fn.exp(fn.minimum(move, 0.0) / fn.maximum(x, 1e-300)))
+    """(√x + `move`/√x)², a step in the coordinate where the noise is even.
+
+    At the wall that would magnify any error in a score's pole, so a move far larger than x counts linearly.
+    """
+    reach = fn.minimum(abs(move) / fn.maximum(x, 1e-300), 3.0)
+    return abs(x + 2 * move + reach * abs(move))

@@ -13,6 +13,9 @@ from dmmc.schemes.common import MASK
 from dmmc.schemes.dynamics import select
 from dmmc.schemes.gamma_draws import noncentral_gamma, together
 
+# Past this loss of signal in one step, rounding in a score would swamp the data that it implies.
+_LEAST_SIGNAL_KEPT = 1e-8
+
 
 class SquareRootScheme(BoundedScheme):
     def __init__(self, law: SquareRootLaw, site: Site) -> None:
@@ -25,19 +28,18 @@ class SquareRootScheme(BoundedScheme):
         return self._spread(self.now.signal(x0), self.scales, dice)
 
     def stepped(self, x: Vector, score: Vector, dice: Dice) -> Drawn:
-        """The backward drift is b + D∇log(φ/π), where π has no flux. The first part is an exact forward step."""
-        kept = self.flow.between(self.clock.t, self.clock.s)[0].pivots()
-        scales = tuple(
-            late - alpha * early for late, alpha, early in zip(self.scales, kept, self.then.shift, strict=True)
+        """The bridge of a Gaussian whose squared length is x. It is exact at the wall, and in the stationary law."""
+        kept, centres, scales = self.flow.between(self.clock.t, self.clock.s)[0].pivots(), [], []
+        for i, (late, early) in enumerate(zip(self.scales, self.then.shift, strict=True)):
+            gap = named("gap", late - kept[i] * early)
+            centre = pulled(x[i], gap * (x[i] * score[i] + 1 - self.shapes[i])) / kept[i]
+            centres.append(fn.where(kept[i] > _LEAST_SIGNAL_KEPT, centre, kept[i] * x[i]))
+            scales.append(gap * early / fn.maximum(late, 1e-300))
+        drawn, rounds = self._spread(tuple(centres), tuple(scales), dice)
+        decoded = (
+            fn.where(alpha > _LEAST_SIGNAL_KEPT, c, value) for alpha, c, value in zip(kept, centres, x, strict=True)
         )
-        moved = tuple(
-            pulled(x[i], 2 * scales[i] * (x[i] * score[i] + 1 - self.shapes[i]) + 2 * (1 - kept[i]) * x[i])
-            for i in range(len(x))
-        )
-        centres = tuple(alpha * value for alpha, value in zip(kept, moved, strict=True))
-        means = tuple(centre + a * scale for centre, a, scale in zip(centres, self.shapes, scales, strict=True))
-        drawn, rounds = self._spread(centres, scales, dice)
-        return Drawn(select(self.clock.s > 0, drawn, means), rounds)
+        return Drawn(select(self.clock.s > 0, drawn, tuple(decoded)), rounds)
 
     def density(self, xt: Vector, x0: Vector) -> Density:
         logs = []

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import sympy as sp
+
 from dmmc.ir import functions as fn
 from dmmc.ir.matrix import Vector
 from dmmc.ir.nodes import Dice, lift, named
 from dmmc.ir.program import Site
 from dmmc.laws.wright_fisher import JacobiLaw, WrightFisherLaw
+from dmmc.lower.functions import FUNCTIONS
 from dmmc.lower.lineages import lineages
 from dmmc.schemes.bounded import BoundedScheme, Density, Drawn, held, numbers, pulled
 from dmmc.schemes.common import MASK
@@ -18,6 +21,7 @@ from dmmc.schemes.jacobi_density import JacobiDensity
 
 # Before this the count of lineages, about 2/τ, is past the integers of float64.
 _EARLIEST = 1e-15
+_MOST_GROWTH = 30.0
 
 
 class WrightFisherScheme(BoundedScheme):
@@ -47,22 +51,24 @@ class WrightFisherScheme(BoundedScheme):
     def stepped(self, x: Vector, score: Vector, dice: Dice) -> Drawn:
         """The backward drift is b + D∇log(φ/π). The first part is a forward step with a Poisson count of lineages.
 
-        That step has the exact mean, the exact behaviour at the walls, and leaves π as it is.
+        That step has the right behaviour at the walls, and leaves π as it is. It is shortened as a bridge's is.
         """
-        loops, means = [], []
+        loops, decoded = [], []
         for k, (shares, slopes) in enumerate(zip(self.groups(x), self.group_scores(score), strict=True)):
-            weights, total = self.weights[k], fn.total(self.weights[k])
-            growth = fn.minimum(0.5 * total * (self.taus[k] - self.then.shift[k]), 30.0)
-            scale = named("scale", fn.maximum(fn.expm1(growth) / total, 1e-150))
+            weights, total, late, early = self.weights[k], fn.total(self.weights[k]), self.taus[k], self.then.shift[k]
+            growth = fn.minimum(0.5 * total * (late - early), _MOST_GROWTH)
+            bridge = fn.expm1(-total * early) / fn.minimum(fn.expm1(-total * late), -1e-300)
+            scale = named("scale", fn.maximum(bridge * fn.expm1(growth) / total, 1e-150))
+            # With this reach the mean is exact once the law is near π, however long the step.
+            reach = named("reach", FUNCTIONS[sp.sinh](growth) * (1 / total + scale))
             gains = [share * slope + 1 - weight for share, slope, weight in zip(shares, slopes, weights, strict=True)]
-            moved = [pulled(w, 2 * scale * (gain - w * fn.total(gains))) for w, gain in zip(shares, gains, strict=True)]
-            centres = [entry / (scale * fn.total(moved)) for entry in moved]
-            loops += [noncentral_gamma(weight, centre, dice) for weight, centre in zip(weights, centres, strict=True)]
-            means.append(tuple((a + centre) / (total + 1 / scale) for a, centre in zip(weights, centres, strict=True)))
+            moved = [pulled(w, reach * (gain - w * fn.total(gains))) for w, gain in zip(shares, gains, strict=True)]
+            decoded.append(tuple(entry * (1 / fn.total(moved)) for entry in moved))
+            loops += [noncentral_gamma(a, share / scale, dice) for a, share in zip(weights, decoded[k], strict=True)]
         rounds, logs = together(loops, MASK)
         flat, size = tuple(log for (log,) in logs), len(self.weights[0])
         drawn = [normalised(flat[start : start + size]) for start in range(0, len(flat), size)]
-        return Drawn(select(self.clock.s > 0, self.state(drawn), self.state(means)), rounds)
+        return Drawn(select(self.clock.s > 0, self.state(drawn), self.state(decoded)), rounds)
 
 
 class JacobiScheme(WrightFisherScheme):
