@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -64,6 +65,12 @@ class Continuous(Space):
         if d is not None:
             d = _integer(d, "The site dimension d", 1, MAX_DIMENSION)
         super().__init__(d, **{"positive" if self.lower >= 0 else "real": True})
+
+    def scalar(self) -> Continuous:
+        """The space of one coordinate."""
+        space = copy.copy(self)
+        Continuous.__init__(space)
+        return space
 
     @property
     def is_bounded(self) -> bool:

@@ -28,6 +28,19 @@ class BoundedLaw(SampledLaw):
             raise NoMatch("")
         super().__init__(generator)
 
+    def of_one_coordinate(self) -> BoundedLaw | None:
+        """The law on a scalar space, if each coordinate of a vector follows that same one independently."""
+        generator, scalar = self.generator, self.space.scalar()
+        if self.space.d is None or not generator.diffusion.is_diagonal():
+            return None
+        terms = {
+            sp.Tuple(generator.drift[i], generator.diffusion[i, i]).xreplace({x: scalar.x})
+            for i, x in enumerate(self.space.xs)
+        }
+        if len(terms) > 1 or (shared := terms.pop()).has(*self.space.xs):
+            return None
+        return type(self)(Generator(scalar, shared[0], shared[1], horizon=generator.horizon))
+
     @functools.cached_property
     def _points(self) -> Points:
         cloud = probe_points(self.space, self.generator.end_time)

@@ -10,7 +10,7 @@ import sympy as sp
 
 from dmmc.ir import functions as fn
 from dmmc.ir.gradient import gradient
-from dmmc.ir.kernel import Check, Kernel
+from dmmc.ir.kernel import Check, Kernel, Output
 from dmmc.ir.matrix import Vector, half_square
 from dmmc.ir.nodes import Dice, Node, lift, named, table
 from dmmc.ir.program import Site
@@ -66,8 +66,10 @@ class BoundedScheme(abc.ABC):
         """The gradient in x_t."""
         return gradient(value, lift(1.0), self.sites.buffer("xt"), tuple(map(lift, range(self.sites.size))))
 
-    def _kernel(self, name: str, summary: str, *parts: tuple, rounds: Rounds | None) -> Kernel:
-        return Kernel(name, summary, parts[0], parts[1], MASK, wide_rows=self.wide, rounds=rounds)
+    def _kernel(
+        self, name: str, summary: str, outputs: tuple[Output, ...], checks: tuple[Check, ...], rounds: Rounds | None
+    ) -> Kernel:
+        return Kernel(name, summary, outputs, checks, MASK, wide_rows=self.wide, rounds=rounds)
 
     def _corrupt(self) -> Kernel:
         sites, x0 = self.sites, self.sites.load("x0")

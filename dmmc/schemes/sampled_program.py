@@ -15,6 +15,7 @@ from dmmc.ir.nodes import Buffer, Dice, Level, lift
 from dmmc.ir.ops import Kind
 from dmmc.ir.program import Choices, Pace, Program, Site
 from dmmc.language.probing import refuse_where
+from dmmc.laws.bounded import BoundedLaw
 from dmmc.laws.images import ImagesLaw
 from dmmc.laws.levy import LevyLaw
 from dmmc.laws.sampled import SampledLaw
@@ -48,7 +49,7 @@ _SCHEMES: dict[type, Callable[..., BoundedScheme]] = {
 
 def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
     site, has_jumps = replace(site, closed=site.is_bounded), bool(law.jumps.components)
-    exact = {k.name: k for k in _SCHEMES[type(law)](law, site).kernels()} if type(law) in _SCHEMES else {}
+    exact, by_coordinate = _exact_kernels(law, site) if isinstance(law, BoundedLaw) else ({}, ())
     predictions, objectives = (
         (["potential"], ["logistic", "density_free"]) if has_jumps else (["score", "potential"], ["density_free"])
     )
@@ -87,7 +88,17 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
         ]
     t_min, pace, timing = _times(dynamics, choices.t_min, isinstance(law, ImagesLaw))
     named = {kernel.name: kernel for kernel in (*kernels, timing)}
-    return Program(site, predict, dynamics.end_time, t_min, named, pace, (), objective, choices.proposals)
+    return Program(
+        site, predict, dynamics.end_time, t_min, named, pace, (), objective, choices.proposals, by_coordinate
+    )
+
+
+def _exact_kernels(law: BoundedLaw, site: Site) -> tuple[dict[str, Kernel], tuple[str, ...]]:
+    """Also the names of those that serve one coordinate at a time, which keeps their size apart from `d`."""
+    single = law.of_one_coordinate()
+    scheme = _SCHEMES[type(law)](single or law, replace(site, d=None) if single else site)
+    kernels = {kernel.name: kernel for kernel in scheme.kernels()}
+    return kernels, tuple(kernels) if single else ()
 
 
 def _refuse_absorption(dynamics: Dynamics) -> None:
