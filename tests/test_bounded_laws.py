@@ -113,7 +113,7 @@ def test_logit_normal_is_found_on_any_interval():
     model = dmmc.compile(dmmc.Generator(E, slope * slope.diff(E.x) / 2, volatility=slope), backend="torch")
     xt = model.corrupt(torch.full((5000,), 4.0), 0.64, generator=seeded())
     assert model.predict == "noise"
-    assert stats.kstest(special.logit((xt - 2) / 3), "norm", (np.log(2), 0.8)).statistic < ks_limit(5000)
+    assert stats.kstest(special.logit((xt.numpy() - 2) / 3), "norm", (np.log(2), 0.8)).statistic < ks_limit(5000)
     with pytest.raises(dmmc.Error, match="off the walls"):
         model.corrupt(torch.tensor([5.0]), 0.5)
 

@@ -93,7 +93,7 @@ def test_the_exact_potential_recovers_two_points(generator, modes):
     model.calibrate(modes[(torch.arange(4000) % 4 > 0).long()])
     samples = model.sample(net, (1500,), steps=40, dtype=torch.float64, generator=seeded())
     gaps, nearest = (samples[:, None] - modes).abs().min(1)
-    assert gaps.max() < 0.02
+    assert gaps.max() < 0.04 * modes[1]
     assert nearest.double().mean().item() == pytest.approx(0.75, abs=0.05)
 
 
