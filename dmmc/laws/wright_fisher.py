@@ -1,6 +1,7 @@
 """Rules: Wright–Fisher noise with an affine drift, on a simplex and (Jacobi) on an interval.
 
-On the clock τ, the flow's shift, shares w follow b = (θ − w Σθ)/2 and D = diag w − wwᵀ. An interval is a simplex of two.
+On the clock τ, the flow's shift, shares w follow b = (θ − w Σθ)/2 and D = diag w − wwᵀ.
+An interval is a simplex of two.
 """
 
 from __future__ import annotations
@@ -89,7 +90,8 @@ class JacobiLaw(BoundedLaw):
     def statements(self) -> list[Statement]:
         return [
             Statement(
-                r"p_t(x \mid x_0) = \pi(x) \sum_{n \ge 0} e^{-n (n - 1 + \theta_1 + \theta_2) \tau_t/2} P_n(x) P_n(x_0)",
+                r"p_t(x \mid x_0) = \pi(x) \sum_{n \ge 0} "
+                r"e^{-n (n - 1 + \theta_1 + \theta_2) \tau_t/2} P_n(x) P_n(x_0)",
                 "p_t(x | x_0) = π(x) Σ_n exp(−n(n − 1 + θ_1 + θ_2) τ_t/2) P_n(x) P_n(x_0)",
             ),
             Statement(

@@ -1,4 +1,4 @@
-"""Kernels for Wright–Fisher noise. They work on groups of shares: a simplex is one, and an interval's coordinate two."""
+"""Kernels for Wright–Fisher noise, on groups of shares: a simplex, or the two parts of an interval."""
 
 from __future__ import annotations
 
