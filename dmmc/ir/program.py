@@ -5,16 +5,21 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dmmc.errors import Error
+from dmmc.ir.coupling import Coupling
 from dmmc.ir.kernel import Kernel
+from dmmc.ir.rates import DenseRates
 
 
 @dataclass(frozen=True)
 class Site:
-    """The layout of one site: a state of a finite space if `states` is set, else a float or `d` floats."""
+    """The layout of one site: an integer below `states` if that is set, else a float or `d` floats.
+
+    A count has `moves`, the values of y − x that the network rates, in place of every state.
+    """
 
     space: str
     d: int | None = None
@@ -22,6 +27,18 @@ class Site:
     states: int = 0
     reserved: tuple[int, ...] = ()
     period: float = 0.0
+    moves: tuple[int, ...] = ()
+    upper: float = math.inf
+    simplex: bool = False
+    closed: bool = False  # whether data may lie on a wall
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.upper < math.inf
+
+    @property
+    def is_orthant(self) -> bool:
+        return self.lower == 0 and not self.is_bounded
 
 
 @dataclass(frozen=True)
@@ -60,7 +77,9 @@ class Pace:
 class Program:
     """`memory[i]` bounds, in total variation, how much of its start a site keeps at `pace.times[i]`.
 
-    It is empty where that must be measured. A potential is rated at `proposals` jumps from a site.
+    It is empty where that must be measured. A potential is rated at `proposals` jumps from a site. Where the drift
+    `is_superlinear`, the backward process explodes unless the score holds it in. A dense chain has `rates`, a wide site
+    a `coupling`, and `by_site` holds the array for each input that stands for a parameter that varies by site.
     """
 
     site: Site
@@ -72,10 +91,14 @@ class Program:
     memory: tuple[float, ...]
     objective: str = "incoming"
     proposals: int = 0
+    is_superlinear: bool = False
+    rates: DenseRates | None = None
+    coupling: Coupling | None = None
+    by_site: dict[str, Any] = field(default_factory=dict)
 
     def reads(self, kernel: str, name: str) -> bool:
         """Whether a kernel needs this input. One that a declaration makes irrelevant has been folded away."""
-        return name in self._inputs[kernel]
+        return name in self._inputs[kernel] or (self.coupling is not None and name == "out")
 
     @functools.cached_property
     def _inputs(self) -> dict[str, set[str]]:

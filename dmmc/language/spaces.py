@@ -10,11 +10,13 @@ from typing import Any
 import sympy as sp
 
 from dmmc.errors import Error
+from dmmc.language.columns import column
 from dmmc.language.exact import expression
 from dmmc.language.symbols import Coordinate, positive_number, with_values
 
-MAX_DIMENSION = 16
+MAX_DIMENSION = 1024
 MAX_STATES = 2**24
+MAX_COUNT = 2**31 - 1
 
 
 def _integer(value: Any, name: str, lowest: int, highest: int) -> int:
@@ -42,7 +44,7 @@ class Space:
 
         self.xs, self.ys, self.x0s = map(coordinates, ("x", "y", "x0"))
         self.x, self.y, self.x0 = (
-            symbols[0] if d is None else sp.ImmutableMatrix(symbols) for symbols in (self.xs, self.ys, self.x0s)
+            symbols[0] if d is None else column(symbols) for symbols in (self.xs, self.ys, self.x0s)
         )
 
     @property
@@ -150,12 +152,30 @@ class Torus(Continuous):
         return f"Torus({', '.join([str(self.d)] * bool(self.d) + [f'period={self.period}'] * (self.period != 1))})"
 
 
-class Finite(Space):
+class Discrete(Space):
+    """One of the `n` integers from 0 up, where `n` may be infinite."""
+
+    n: Any
+
+    def __init__(self) -> None:
+        super().__init__(None, integer=True, nonnegative=True)
+
+
+class Counts(Discrete):
+    """One of 0, 1, 2, …"""
+
+    n = sp.oo
+
+    def __repr__(self) -> str:
+        return "Counts()"
+
+
+class Finite(Discrete):
     """One of the states 0 … n−1. `reserved` lists those that are never data, such as a mask."""
 
     def __init__(self, n: int, reserved: Iterable[int] | None = None) -> None:
-        super().__init__(None, integer=True, nonnegative=True)
-        self.n = _integer(n, "The number of states n", 2, MAX_STATES)
+        super().__init__()
+        self.n: int = _integer(n, "The number of states n", 2, MAX_STATES)
         self.reserved: tuple[int, ...] | None = None
         if reserved is not None:
             if isinstance(reserved, str) or not isinstance(reserved, Iterable):

@@ -67,7 +67,7 @@ def states(value: Any, site: Site, name: str, net: Any = None) -> Tensor:
     if x.dtype not in FLOATS:
         raise Error(
             f"{name} is {x.dtype}, but {site.space} takes float32, float64, bfloat16 or float16. Integer data such "
-            "as pixels needs dequantisation (add uniform noise in [0, 1)), or a Finite space."
+            "as pixels needs dequantisation (add uniform noise in [0, 1)), or a Finite or Counts space."
         )
     return x
 
@@ -80,7 +80,7 @@ def states_like(value: Any, other: Tensor, site: Site, name: str) -> Tensor:
 
 
 def network_output(out: Any, x: Tensor, site: Site) -> Tensor:
-    return output_of_shape(out, x, (*x.shape, site.states) if site.states else x.shape)
+    return output_of_shape(out, x, (*x.shape, len(site.moves) or site.states) if site.states else x.shape)
 
 
 def output_of_shape(out: Any, x: Tensor, wanted: tuple[int, ...]) -> Tensor:
@@ -141,6 +141,11 @@ def narrowed(x: Tensor, dtype: torch.dtype, site: Site) -> Tensor:
     result = x.to(dtype)
     if dtype in HALVES and site.period:
         return result.masked_fill(result.float() >= site.period, 0)
+    if dtype in HALVES and site.is_bounded and x.dtype != dtype:
+        # Next to a wall, rounding goes inward.
+        walled = (result.float() <= site.lower) | (result.float() >= site.upper)
+        inward = result.detach().nextafter(result.new_tensor((site.lower + site.upper) / 2))
+        return torch.where(walled & (result != x), inward, result)
     if dtype == torch.float16:
         before, after = ((state > site.lower) & state.isfinite() for state in (x, result))
         if (before & ~after).any():
@@ -150,7 +155,7 @@ def narrowed(x: Tensor, dtype: torch.dtype, site: Site) -> Tensor:
 
 def state_type(dtype: torch.dtype, site: Site) -> torch.dtype:
     """What a kernel should write, for `narrowed` to make `dtype` of. bfloat16 has the range of float32."""
-    direct = dtype not in HALVES or (dtype == torch.bfloat16 and not site.period)
+    direct = dtype not in HALVES or (dtype == torch.bfloat16 and not site.period and not site.is_bounded)
     return dtype if direct else torch.float32
 
 

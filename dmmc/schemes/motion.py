@@ -79,7 +79,7 @@ def motion_step(dynamics: Dynamics) -> Kernel:
     reversed_drift = [dynamics.divergence(dynamics.diffusion.row(i)) - dynamics.drift[i] for i in range(size)]
     pull = noise(Matrix.diagonal(values.each(dynamics.stretches))(sites.load("out")))
     moves = tuple(step * entry for entry in plus(values.each(dynamics.in_step_coordinates(reversed_drift)), pull))
-    if not dynamics.space.is_bounded and _is_superlinear(dynamics):
+    if is_superlinear(dynamics):
         reaches = (1 + fn.sqrt(abs(a)) + 4 * fn.sqrt(step * b) for a, b in zip(x, noise.pivots(), strict=True))
         moves = tuple(map(_tamed, moves, reaches))
     spread = named("spread", fn.where(clock.s > 0, fn.sqrt(step), 0.0))
@@ -96,14 +96,14 @@ def motion_step(dynamics: Dynamics) -> Kernel:
     )
 
 
-def _is_superlinear(dynamics: Dynamics) -> bool:
+def is_superlinear(dynamics: Dynamics) -> bool:
     near, far = (
         dynamics.typical(
             dynamics.stiffness.xreplace({x: sp.Float(scale) * x for x in dynamics.xs}), dynamics.end_time / 2
         )
         for scale in (10, 1000)
     )
-    return not far <= 4 * near + 1e-6
+    return not dynamics.space.is_bounded and not far <= 4 * near + 1e-6
 
 
 def _tamed(move: Node, reach: Node) -> Node:

@@ -28,7 +28,7 @@ from dmmc.schemes.common import MASK, row_output
 from dmmc.schemes.dynamics import Dynamics, select
 from dmmc.schemes.images import ImagesScheme
 from dmmc.schemes.levy import levy_noising
-from dmmc.schemes.motion import motion_loss, motion_step, sampling_cutoff, training_cutoff
+from dmmc.schemes.motion import is_superlinear, motion_loss, motion_step, sampling_cutoff, training_cutoff
 from dmmc.schemes.proposals import Proposals
 from dmmc.schemes.simulation import simulated_noising
 from dmmc.schemes.square_root import SquareRootScheme
@@ -89,7 +89,17 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
     t_min, pace, timing = _times(dynamics, choices.t_min, isinstance(law, ImagesLaw))
     named = {kernel.name: kernel for kernel in (*kernels, timing)}
     return Program(
-        site, predict, dynamics.end_time, t_min, named, pace, (), objective, choices.proposals, by_coordinate
+        site,
+        predict,
+        dynamics.end_time,
+        t_min,
+        named,
+        pace,
+        (),
+        objective,
+        choices.proposals,
+        is_superlinear(dynamics),
+        by_coordinate=by_coordinate,
     )
 
 
