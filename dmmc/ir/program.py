@@ -95,6 +95,7 @@ class Program:
     rates: DenseRates | None = None
     coupling: Coupling | None = None
     by_site: dict[str, Any] = field(default_factory=dict)
+    by_coordinate: tuple[str, ...] = ()  # the kernels whose row is one coordinate of a site
 
     def reads(self, kernel: str, name: str) -> bool:
         """Whether a kernel needs this input. One that a declaration makes irrelevant has been folded away."""

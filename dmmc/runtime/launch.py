@@ -23,6 +23,7 @@ from dmmc.runtime.wide import WideCalls
 
 # With fewer sites than this per sample, a CPU does better with vectors across samples than within one.
 _FEW_SITES = 8
+_PER_SITE = ("mask", "upstream")
 _CPU = torch.device("cpu")
 
 
@@ -80,6 +81,8 @@ class Launcher:
             return {name: t if t.dtype == torch.float64 else t.to(device) for name, t in results.items()}
         if not math.prod(shape):
             return {name: torch.zeros(size, dtype=dtype, device=device) for name, (size, dtype) in layouts.items()}
+        if kernel in self.program.by_coordinate:
+            return self._by_coordinate(kernel, shape, device, given, layouts, backend)
         return (self._wide or self._run_kernel)(kernel, shape, device, given, layouts, backend)
 
     def _run_kernel(
@@ -133,6 +136,22 @@ class Launcher:
         if launch.prefers_rows and sites < _FEW_SITES and repeated:
             return launch(variant_of(kernel, inputs, layouts, per_row=True), device), repeated
         return launch(variant, device), []
+
+    def _by_coordinate(
+        self,
+        kernel: str,
+        shape: tuple[int, ...],
+        device: torch.device,
+        given: Mapping[str, Any],
+        layouts: Layouts,
+        backend: str | None,
+    ) -> dict[str, Tensor]:
+        """Each coordinate is a row of its own. A site's value is the sum of its coordinates'."""
+        rows = (*shape, self.program.site.d or 1)
+        spread = {name: given[name][..., None].expand(rows) for name in _PER_SITE if given.get(name) is not None}
+        layouts = {name: (rows if name == "values" else size, dtype) for name, (size, dtype) in layouts.items()}
+        results = self._run_kernel(kernel, rows, device, {**given, **spread}, layouts, backend)
+        return {name: value.sum(-1) if name == "values" else value for name, value in results.items()}
 
     def _one_by_one(
         self, kernel: str, shape: tuple[int, ...], device: torch.device, inputs: Inputs, layouts: Layouts
