@@ -10,7 +10,7 @@ import sympy as sp
 
 from dmmc.ir import functions as fn
 from dmmc.ir.gradient import gradient
-from dmmc.ir.kernel import Check, Kernel
+from dmmc.ir.kernel import Check, Kernel, Output
 from dmmc.ir.matrix import Vector, half_square
 from dmmc.ir.nodes import Dice, Node, lift, named, table
 from dmmc.ir.program import Site
@@ -66,8 +66,10 @@ class BoundedScheme(abc.ABC):
         """The gradient in x_t."""
         return gradient(value, lift(1.0), self.sites.buffer("xt"), tuple(map(lift, range(self.sites.size))))
 
-    def _kernel(self, name: str, summary: str, *parts: tuple, rounds: Rounds | None) -> Kernel:
-        return Kernel(name, summary, parts[0], parts[1], MASK, wide_rows=self.wide, rounds=rounds)
+    def _kernel(
+        self, name: str, summary: str, outputs: tuple[Output, ...], checks: tuple[Check, ...], rounds: Rounds | None
+    ) -> Kernel:
+        return Kernel(name, summary, outputs, checks, MASK, wide_rows=self.wide, rounds=rounds)
 
     def _corrupt(self) -> Kernel:
         sites, x0 = self.sites, self.sites.load("x0")
@@ -115,5 +117,9 @@ def held(name: str, values: Iterable[float]) -> Vector:
 
 
 def pulled(x: Node, move: Node) -> Node:
-    """x + `move` to first order. A move toward the wall at 0 shrinks x, and so never crosses it."""
-    return fn.where(move >= 0, x + move, x * fn.exp(fn.minimum(move, 0.0) / fn.maximum(x, 1e-300)))
+    """(√x + `move`/√x)², a step in the coordinate where the noise is even.
+
+    At the wall that would magnify any error in a score's pole, so a move far larger than x counts linearly.
+    """
+    reach = fn.minimum(abs(move) / fn.maximum(x, 1e-300), 3.0)
+    return abs(x + 2 * move + reach * abs(move))
