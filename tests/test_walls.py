@@ -130,3 +130,15 @@ def test_an_mlp_learns_data_beside_a_wall_where_the_density_is_infinite():
     dmmc.fit(model, net, data, steps=400, generator=seeded(), progress=False)
     samples = model.sample(net, (2000, 1), steps=48, generator=seeded())
     assert stats.ks_2samp(samples[:, 0], data[:, 0]).statistic < 0.1
+
+
+def test_jumps_between_walls_are_reversed_by_the_exact_potential():
+    model = dmmc.compile(dmmc.Generator(UNIT, jump=4), backend="torch")
+
+    def net(x, t):
+        kept = torch.exp(-4 * t)
+        return (kept * 72 * x[:, 0] * (1 - x[:, 0]) ** 7 + 1 - kept).log()
+
+    model.calibrate(torch.distributions.Beta(2.0, 8.0).sample((4000, 1)))
+    samples = model.sample(net, (3000, 1), steps=96, generator=seeded())
+    assert stats.kstest(samples[:, 0], "beta", (2, 8)).statistic < 0.045

@@ -180,7 +180,9 @@ class Dynamics:
 
     def jumped(self, x: Vector, z: Vector) -> Vector:
         pairs = zip(x, z, strict=True)
-        return self.sites.wrapped(tuple(a * fn.exp(b) if self.jumps.chart.logarithmic else a + b for a, b in pairs))
+        y = tuple(a * fn.exp(b) if self.jumps.chart.logarithmic else a + b for a, b in pairs)
+        # A jump past a wall has the rate 0, so it must not be mirrored into one that has a rate.
+        return self.sites.wrapped(y) if self.space.period else y
 
     def at(self, x: Vector, time: Node, cutoff: Node | None = None, dice: Dice | None = None) -> Values:
         bindings = {**dict(zip(self.xs, x, strict=False)), t: time, **self.parameters}
