@@ -17,7 +17,11 @@ def first_loss(name: str) -> float:
 
     model = dmmc.compile(getattr(dmmc.processes, name)())
     site, weight = model.data_site, torch.ones((), requires_grad=True)
-    x0 = torch.ones(4, 16, dtype=torch.int64) if site.states else torch.full((4, 16, *[site.d] * bool(site.d)), 1 / (site.d or 2))  # type: ignore[list-item]
+    x0 = (
+        torch.ones(4, 16, dtype=torch.int64)
+        if site.states
+        else torch.full((4, 16, *[site.d] * bool(site.d)), 1 / (site.d or 2))
+    )  # type: ignore[list-item]
 
     def net(x: torch.Tensor, t: torch.Tensor) -> torch.Tensor:
         if model.predict == "potential":
@@ -37,7 +41,10 @@ def main() -> None:
     print("| Process | Empty cache, s | Filled cache, s |\n|---|--:|--:|")
     for name in processes.__all__:
         with tempfile.TemporaryDirectory() as cache:
-            command, environment = [sys.executable, "-m", "benchmarks.startup", name], os.environ | {"DMMC_CACHE": cache}
+            command, environment = (
+                [sys.executable, "-m", "benchmarks.startup", name],
+                os.environ | {"DMMC_CACHE": cache},
+            )
             cold, warm = (subprocess.check_output(command, env=environment, text=True).strip() for _ in range(2))
         print(f"| `{name}` | {cold} | {warm} |", flush=True)
 

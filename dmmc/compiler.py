@@ -90,7 +90,8 @@ def compile(
         program = _program(generator, law, choices)  # IR: no sympy from here on
     except NotLowerable as error:
         raise Error(f"The process needs {error}, which cannot be compiled. Write it with other functions.") from None
-    return Model(program, backend, generator.reference, generator.auxiliary | getattr(law, "integrated_out", {}))
+    means = {axis: mean for axis, (mean, _) in law.integrated_out.items()} if isinstance(law, GaussianLaw) else {}
+    return Model(program, backend, generator.reference, generator.auxiliary | means)
 
 
 def _product(product: Product, predict: Any, objective: Any, **options: Any) -> Model:

@@ -100,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if options.data == "chessboard":
         shares = dark_shares(x)
         print(
-            f"On dark squares: {shares.sum():.2%}; largest error in a square's share: {(8 * shares - 1).abs().max():.1%}"
+            f"On dark squares: {shares.sum():.2%}; worst error in a square's share: {(8 * shares - 1).abs().max():.1%}"
         )
     else:
         print(f"Told from held-out data by the nearest neighbour: {told_apart(x[:2000], held_out[:2000]):.1%}")

@@ -7,13 +7,14 @@ from dmmc.runtime.support import for_triton as lib
 
 
 @triton.jit
-def corrupt_coefficients(t_ptr, coefficients_ptr, samples):
+def corrupt_coefficients(t_ptr, horizon_ptr, coefficients_ptr, samples):
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
     t = tl.load(t_ptr + sample, mask=inside, other=0)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896))
-    t_2 = tl.where(1.0 < t, lib.wide(1.0), t)
+    horizon = lib.per_row(tl.load(horizon_ptr), sample)
+    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
+    t_2 = tl.where(horizon < t, horizon, t)
     variance_t = 4.0 * t_2
     v2 = 0.0 < variance_t
     v3 = tl.sqrt(tl.where(v2, variance_t, lib.wide(0.0)))
@@ -78,13 +79,14 @@ def corrupt(
 
 
 @triton.jit
-def loss_coefficients(t_ptr, weight_ptr, scale_ptr, coefficients_ptr, samples):
+def loss_coefficients(t_ptr, weight_ptr, scale_ptr, horizon_ptr, coefficients_ptr, samples):
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
     t = tl.load(t_ptr + sample, mask=inside, other=0)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896)) & (0.0 < t)
-    t_2 = tl.where(1.0 < t, lib.wide(1.0), t)
+    horizon = lib.per_row(tl.load(horizon_ptr), sample)
+    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
+    t_2 = tl.where(horizon < t, horizon, t)
     variance_t = 4.0 * t_2
     v2 = 0.0 < variance_t
     v3 = tl.sqrt(tl.where(v2, variance_t, lib.wide(0.0)))
@@ -95,7 +97,7 @@ def loss_coefficients(t_ptr, weight_ptr, scale_ptr, coefficients_ptr, samples):
     v5 = variance_t_2 - v4 * v4
     v6 = tl.where(lib.wide(1e-13) * tl.abs(variance_t_2) < v5, v5, lib.wide(0.0))
     sigma_t_2 = tl.sqrt(v6)
-    v7 = v1 & ((0.0 < sigma_t) & (0.0 < sigma_t_2))
+    v7 = v1 & (0.0 < t) & ((0.0 < sigma_t) & (0.0 < sigma_t_2))
     shift_t = -2.0 * t_2
     v8 = 1.0 / sigma_t
     metric = 2.0 * v8  # sqrt(D) times the score per unit of output
@@ -187,14 +189,15 @@ def loss(
 
 
 @triton.jit
-def step_coefficients(s_ptr, t_ptr, coefficients_ptr, samples):
+def step_coefficients(s_ptr, t_ptr, horizon_ptr, coefficients_ptr, samples):
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
     t = lib.per_row(tl.load(t_ptr), sample)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896)) & (0.0 < t)
+    horizon = lib.per_row(tl.load(horizon_ptr), sample)
+    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
     s = lib.per_row(tl.load(s_ptr), sample)
-    t_2 = tl.where(1.0 < t, lib.wide(1.0), t)
+    t_2 = tl.where(horizon < t, horizon, t)
     variance_t = 4.0 * t_2
     v2 = 0.0 < variance_t
     v3 = tl.sqrt(tl.where(v2, variance_t, lib.wide(0.0)))
@@ -205,8 +208,8 @@ def step_coefficients(s_ptr, t_ptr, coefficients_ptr, samples):
     v5 = variance_t_2 - v4 * v4
     v6 = tl.where(lib.wide(1e-13) * tl.abs(variance_t_2) < v5, v5, lib.wide(0.0))
     sigma_t_2 = tl.sqrt(v6)
-    v7 = v1 & ((0.0 <= s) & (s < t)) & ((0.0 < sigma_t) & (0.0 < sigma_t_2))
-    s_2 = tl.where(1.0 < s, lib.wide(1.0), s)
+    v7 = v1 & (0.0 < t) & ((0.0 <= s) & (s < t)) & ((0.0 < sigma_t) & (0.0 < sigma_t_2))
+    s_2 = tl.where(horizon < s, horizon, s)
     variance_s = 4.0 * s_2
     v8 = 1.0 / sigma_t
     link = variance_s * v8  # Cov(z_s, noise_t | z_0)

@@ -7,13 +7,14 @@ from dmmc.runtime.support import for_triton as lib
 
 
 @triton.jit
-def corrupt_coefficients(t_ptr, coefficients_ptr, samples):
+def corrupt_coefficients(t_ptr, horizon_ptr, coefficients_ptr, samples):
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
     t = tl.load(t_ptr + sample, mask=inside, other=0)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896))
-    t_2 = tl.where(1.0 < t, lib.wide(1.0), t)
+    horizon = lib.per_row(tl.load(horizon_ptr), sample)
+    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
+    t_2 = tl.where(horizon < t, horizon, t)
     alpha_t = 1.0 - t_2  # p_t(y | x0) = alpha [y = x0] + m(y)
     v2 = t_2 + alpha_t
     v3 = 0.0 < alpha_t
@@ -63,31 +64,34 @@ def corrupt(
 
 
 @triton.jit
-def loss_coefficients(t_ptr, weight_ptr, scale_ptr, coefficients_ptr, samples):
+def loss_coefficients(t_ptr, weight_ptr, scale_ptr, horizon_ptr, coefficients_ptr, samples):
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
     t = tl.load(t_ptr + sample, mask=inside, other=0)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896)) & (0.0 < t)
-    t_2 = tl.where(lib.wide(0.9999999990686774) < t, lib.wide(0.9999999990686774), t)
-    v2 = 1.0 - t_2
-    rate = 1.0 / v2  # of jumps into x
-    alpha_t = v2  # p_t(y | x0) = alpha [y = x0] + m(y)
-    v3 = rate * (alpha_t / t_2)
+    horizon = lib.per_row(tl.load(horizon_ptr), sample)
+    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
+    v2 = v1 & (0.0 < t)
+    horizon_2 = lib.per_row(tl.load(horizon_ptr + 1), sample)
+    t_2 = tl.where(horizon_2 < t, horizon_2, t)
+    v3 = 1.0 - t_2
+    rate = 1.0 / v3  # of jumps into x
+    alpha_t = v3  # p_t(y | x0) = alpha [y = x0] + m(y)
+    v4 = rate * (alpha_t / t_2)
     scale = lib.per_row(tl.load(scale_ptr), sample)
     weight = tl.load(weight_ptr + sample, mask=inside, other=0)
-    v4 = scale * weight
-    v5 = v3 * v4
-    v6 = -v5
-    v7 = 0.0 < rate
-    v8 = 0.0 < t_2
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v1, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, v3, mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, v4, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, v6, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, v5, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, tl.cast(v7, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 6 * samples + sample, tl.cast(v8, tl.float64), mask=inside)
+    v5 = scale * weight
+    v6 = v4 * v5
+    v7 = -v6
+    v8 = 0.0 < rate
+    v9 = 0.0 < t_2
+    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v2, tl.float64), mask=inside)
+    tl.store(coefficients_ptr + 1 * samples + sample, v4, mask=inside)
+    tl.store(coefficients_ptr + 2 * samples + sample, v5, mask=inside)
+    tl.store(coefficients_ptr + 3 * samples + sample, v7, mask=inside)
+    tl.store(coefficients_ptr + 4 * samples + sample, v6, mask=inside)
+    tl.store(coefficients_ptr + 5 * samples + sample, tl.cast(v8, tl.float64), mask=inside)
+    tl.store(coefficients_ptr + 6 * samples + sample, tl.cast(v9, tl.float64), mask=inside)
 
 
 @triton.jit
@@ -175,21 +179,23 @@ def loss(
 
 
 @triton.jit
-def step_coefficients(s_ptr, t_ptr, coefficients_ptr, samples):
+def step_coefficients(s_ptr, t_ptr, horizon_ptr, coefficients_ptr, samples):
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
     t = lib.per_row(tl.load(t_ptr), sample)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896)) & (0.0 < t)
+    horizon = lib.per_row(tl.load(horizon_ptr), sample)
+    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
     s = lib.per_row(tl.load(s_ptr), sample)
-    v2 = v1 & ((0.0 <= s) & (s < t))
-    s_2 = tl.where(lib.wide(0.9999999990686774) < s, lib.wide(0.9999999990686774), s)
+    v2 = v1 & (0.0 < t) & ((0.0 <= s) & (s < t))
+    horizon_2 = lib.per_row(tl.load(horizon_ptr + 1), sample)
+    s_2 = tl.where(horizon_2 < s, horizon_2, s)
     v3 = 1.0 - s_2
     alpha_s = v3  # p_s(y | x0) = alpha [y = x0] + m(y)
     v4 = s_2 + alpha_s
     v5 = 0.0 < alpha_s
     v6 = 0.0 < s_2
-    t_2 = tl.where(lib.wide(0.9999999990686774) < t, lib.wide(0.9999999990686774), t)
+    t_2 = tl.where(horizon_2 < t, horizon_2, t)
     kept = (1.0 - t_2) / v3  # alpha_t / alpha_s
     gained = t_2 - kept * s_2
     tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v2, tl.float64), mask=inside)

@@ -7,15 +7,16 @@ from dmmc.runtime.support import for_triton as lib
 
 
 @triton.jit
-def corrupt_coefficients(t_ptr, parameters_ptr, coefficients_ptr, samples):
+def corrupt_coefficients(t_ptr, horizon_ptr, parameters_ptr, coefficients_ptr, samples):
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
     t = tl.load(t_ptr + sample, mask=inside, other=0)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896))
+    horizon = lib.per_row(tl.load(horizon_ptr), sample)
+    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
     parameter = lib.per_row(tl.load(parameters_ptr + 1), sample)  # 'sigma_min'
     parameter_2 = lib.per_row(tl.load(parameters_ptr), sample)  # 'sigma_max'
-    t_2 = tl.where(1.0 < t, lib.wide(1.0), t)
+    t_2 = tl.where(horizon < t, horizon, t)
     v2 = parameter * lib.expm1(tl.log(parameter_2 / parameter) * t_2)
     v3 = -v2
     m_t = lib.wide(-1.9897725689953638e-05) * lib.expm1(v3)
@@ -71,43 +72,53 @@ def corrupt(
 
 
 @triton.jit
-def loss_coefficients(t_ptr, weight_ptr, scale_ptr, parameters_ptr, coefficients_ptr, samples):
+def loss_coefficients(
+    t_ptr,
+    weight_ptr,
+    scale_ptr,
+    horizon_ptr,
+    parameters_ptr,
+    coefficients_ptr,
+    samples,
+):
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
     parameter = lib.per_row(tl.load(parameters_ptr), sample)  # 'sigma_max'
     parameter_2 = lib.per_row(tl.load(parameters_ptr + 1), sample)  # 'sigma_min'
     v1 = tl.log(parameter / parameter_2)
+    horizon = lib.per_row(tl.load(horizon_ptr), sample)
     t = tl.load(t_ptr + sample, mask=inside, other=0)
-    t_2 = tl.where(1.0 < t, lib.wide(1.0), t)
+    t_2 = tl.where(horizon < t, horizon, t)
     v2 = v1 * t_2
     rate = v1 * (lib.wide(1.9897725689953638e-05) * parameter_2) * tl.exp(v2)  # of jumps into x
     v3 = -(parameter_2 * lib.expm1(v2))
     m_t = lib.wide(-1.9897725689953638e-05) * lib.expm1(v3)
     active = (0.0 < rate) & (0.0 < m_t)
-    v4 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896)) & (0.0 < t)
-    v5 = 50257.0 * m_t - m_t
-    v6 = 1.0 / m_t
+    v4 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
+    v5 = v4 & (0.0 < t)
+    v6 = 50257.0 * m_t - m_t
+    v7 = 1.0 / m_t
     alpha_t = tl.exp(v3)  # p_t(y | x0) = alpha [y = x0] + m(y)
-    v7 = 1.0 / (alpha_t + m_t)
-    v8 = 1.0 / tl.where(m_t < lib.wide(1e-30), lib.wide(1e-30), m_t)
+    v8 = 1.0 / (alpha_t + m_t)
+    v9 = 1.0 / tl.where(m_t < lib.wide(1e-30), lib.wide(1e-30), m_t)
     scale = lib.per_row(tl.load(scale_ptr), sample)
     weight = tl.load(weight_ptr + sample, mask=inside, other=0)
-    v9 = scale * weight
-    v10 = rate * v9
-    v11 = -m_t
+    v10 = scale * weight
+    v11 = rate * v10
+    v12 = -m_t
     tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(active, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, tl.cast(v4, tl.float64), mask=inside)
+    tl.store(coefficients_ptr + 1 * samples + sample, tl.cast(v5, tl.float64), mask=inside)
     tl.store(coefficients_ptr + 2 * samples + sample, m_t, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, v5, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, v6, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, v7, mask=inside)
+    tl.store(coefficients_ptr + 3 * samples + sample, v6, mask=inside)
+    tl.store(coefficients_ptr + 4 * samples + sample, v7, mask=inside)
+    tl.store(coefficients_ptr + 5 * samples + sample, v8, mask=inside)
     tl.store(coefficients_ptr + 6 * samples + sample, alpha_t, mask=inside)
-    tl.store(coefficients_ptr + 7 * samples + sample, v8, mask=inside)
+    tl.store(coefficients_ptr + 7 * samples + sample, v9, mask=inside)
     tl.store(coefficients_ptr + 8 * samples + sample, rate, mask=inside)
-    tl.store(coefficients_ptr + 9 * samples + sample, v9, mask=inside)
-    tl.store(coefficients_ptr + 10 * samples + sample, v10, mask=inside)
-    tl.store(coefficients_ptr + 11 * samples + sample, v11, mask=inside)
+    tl.store(coefficients_ptr + 9 * samples + sample, v10, mask=inside)
+    tl.store(coefficients_ptr + 10 * samples + sample, v11, mask=inside)
+    tl.store(coefficients_ptr + 11 * samples + sample, v12, mask=inside)
 
 
 @triton.jit
@@ -337,24 +348,25 @@ def loss(
 
 
 @triton.jit
-def step_coefficients(s_ptr, t_ptr, parameters_ptr, coefficients_ptr, samples):
+def step_coefficients(s_ptr, t_ptr, horizon_ptr, parameters_ptr, coefficients_ptr, samples):
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
     t = lib.per_row(tl.load(t_ptr), sample)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896)) & (0.0 < t)
+    horizon = lib.per_row(tl.load(horizon_ptr), sample)
+    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
     s = lib.per_row(tl.load(s_ptr), sample)
-    v2 = v1 & ((0.0 <= s) & (s < t))
+    v2 = v1 & (0.0 < t) & ((0.0 <= s) & (s < t))
     parameter = lib.per_row(tl.load(parameters_ptr + 1), sample)  # 'sigma_min'
     parameter_2 = lib.per_row(tl.load(parameters_ptr), sample)  # 'sigma_max'
     v3 = tl.log(parameter_2 / parameter)
-    t_2 = tl.where(1.0 < t, lib.wide(1.0), t)
+    t_2 = tl.where(horizon < t, horizon, t)
     v4 = -(parameter * lib.expm1(v3 * t_2))
     v5 = tl.exp(v4)
     alpha_t = v5  # p_t(y | x0) = alpha [y = x0] + m(y)
     m_t = lib.wide(-1.9897725689953638e-05) * lib.expm1(v4)
     v6 = alpha_t + m_t
-    s_2 = tl.where(1.0 < s, lib.wide(1.0), s)
+    s_2 = tl.where(horizon < s, horizon, s)
     v7 = -(parameter * lib.expm1(v3 * s_2))
     v8 = tl.exp(v7)
     kept = v5 / v8  # alpha_t / alpha_s

@@ -7,14 +7,15 @@ from dmmc.runtime.support import for_triton as lib
 
 
 @triton.jit
-def corrupt_coefficients(t_ptr, parameters_ptr, coefficients_ptr, samples):
+def corrupt_coefficients(t_ptr, horizon_ptr, parameters_ptr, coefficients_ptr, samples):
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
     t = tl.load(t_ptr + sample, mask=inside, other=0)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896))
+    horizon = lib.per_row(tl.load(horizon_ptr), sample)
+    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
     parameter = lib.per_row(tl.load(parameters_ptr + 1), sample)  # 'beta_min'
-    t_2 = tl.where(1.0 < t, lib.wide(1.0), t)
+    t_2 = tl.where(horizon < t, horizon, t)
     parameter_2 = lib.per_row(tl.load(parameters_ptr), sample)  # 'beta_max'
     v2 = t_2 * t_2
     v3 = -0.5 * parameter * t_2 + -0.25 * parameter_2 * v2 + 0.25 * parameter * v2
@@ -59,20 +60,29 @@ def corrupt(
 
 
 @triton.jit
-def loss_coefficients(t_ptr, weight_ptr, scale_ptr, parameters_ptr, coefficients_ptr, samples):
+def loss_coefficients(
+    t_ptr,
+    weight_ptr,
+    scale_ptr,
+    horizon_ptr,
+    parameters_ptr,
+    coefficients_ptr,
+    samples,
+):
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
     t = tl.load(t_ptr + sample, mask=inside, other=0)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896)) & (0.0 < t)
+    horizon = lib.per_row(tl.load(horizon_ptr), sample)
+    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
     parameter = lib.per_row(tl.load(parameters_ptr + 1), sample)  # 'beta_min'
-    t_2 = tl.where(1.0 < t, lib.wide(1.0), t)
+    t_2 = tl.where(horizon < t, horizon, t)
     v2 = t_2 * t_2
     parameter_2 = lib.per_row(tl.load(parameters_ptr), sample)  # 'beta_max'
     v3 = 0.5 * parameter * v2 + -parameter * t_2 + -0.5 * parameter_2 * v2
     variance_t = -lib.expm1(v3)
     sigma_t = tl.sqrt(tl.where(0.0 < variance_t, variance_t, lib.wide(0.0)))
-    v4 = v1 & (0.0 < sigma_t)
+    v4 = v1 & (0.0 < t) & (0.0 < sigma_t)
     v5 = -0.5 * parameter * t_2 + -0.25 * parameter_2 * v2 + 0.25 * parameter * v2
     alpha_t = tl.exp(v5)  # z_t = alpha z_0 + shift + sigma noise
     v6 = 1.0 / sigma_t
@@ -134,28 +144,29 @@ def loss(
 
 
 @triton.jit
-def step_coefficients(s_ptr, t_ptr, parameters_ptr, coefficients_ptr, samples):
+def step_coefficients(s_ptr, t_ptr, horizon_ptr, parameters_ptr, coefficients_ptr, samples):
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
     t = lib.per_row(tl.load(t_ptr), sample)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896)) & (0.0 < t)
+    horizon = lib.per_row(tl.load(horizon_ptr), sample)
+    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
     s = lib.per_row(tl.load(s_ptr), sample)
     parameter = lib.per_row(tl.load(parameters_ptr + 1), sample)  # 'beta_min'
     v2 = 0.5 * parameter
-    t_2 = tl.where(1.0 < t, lib.wide(1.0), t)
+    t_2 = tl.where(horizon < t, horizon, t)
     v3 = t_2 * t_2
     v4 = -parameter
     parameter_2 = lib.per_row(tl.load(parameters_ptr), sample)  # 'beta_max'
     v5 = -0.5 * parameter_2
     variance_t = -lib.expm1(v2 * v3 + v4 * t_2 + v5 * v3)
     sigma_t = tl.sqrt(tl.where(0.0 < variance_t, variance_t, lib.wide(0.0)))
-    v6 = v1 & ((0.0 <= s) & (s < t)) & (0.0 < sigma_t)
+    v6 = v1 & (0.0 < t) & ((0.0 <= s) & (s < t)) & (0.0 < sigma_t)
     v7 = -0.5 * parameter
     v8 = -0.25 * parameter_2
     v9 = 0.25 * parameter
     v10 = tl.exp(v7 * t_2 + v8 * v3 + v9 * v3)
-    s_2 = tl.where(1.0 < s, lib.wide(1.0), s)
+    s_2 = tl.where(horizon < s, horizon, s)
     v11 = s_2 * s_2
     v12 = tl.exp(v7 * s_2 + v8 * v11 + v9 * v11)
     v13 = v10 / v12

@@ -88,3 +88,23 @@ def test_distilbert_fills_a_prompt_and_lowers_the_held_out_loss(tiny_bert, tmp_p
 def test_default_prose_repeats_no_paragraph():
     paragraphs = example("distilbert").python_prose().split("\n\n")
     assert len(set(paragraphs)) == len(paragraphs) > 300
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "pattern", "limit"),
+    [
+        ("torus", ["chessboard", "--steps", "400", "--samples", "500"], r"dark squares: ([\d.]+)%", 80),
+        ("digits_labelled", ["--steps", "400", "--samples", "200"], r"reads ([\d.]+)%", 40),
+    ],
+)
+def test_a_short_run_already_learns(name, arguments, pattern, limit, tmp_path, capsys):
+    pytest.importorskip("sklearn")
+    example(name).main([*arguments, "-o", str(tmp_path / "out.png")])
+    assert float(re.search(pattern, capsys.readouterr().out)[1]) > limit
+    assert imread(tmp_path / "out.png").std() > 0
+
+
+def test_stable_noise_keeps_heavy_tails_after_a_short_run(tmp_path, capsys):
+    example("heavy_tails").main(["--steps", "150", "--samples", "3000", "-o", str(tmp_path / "out.png")])
+    distance, percentile, _ = map(float, re.search(r"α-stable(.*)", capsys.readouterr().out)[1].split())
+    assert distance < 0.06 and percentile > 5

@@ -245,3 +245,9 @@ def test_an_exploding_process_and_data_off_the_torus_are_reported():
         dmmc.compile(Generator(R, x**3, 1), backend="torch").corrupt([5.0], 1.0)
     with pytest.raises(dmmc.Error, match=r"-0.25.*wrap"):
         dmmc.compile(dmmc.processes.torus_jumps(), backend="torch").corrupt([[0.5, -0.25]], 0.5)
+
+
+def test_a_schedule_that_starts_late_leaves_the_small_jumps_a_cutoff():
+    late = dmmc.compile(Generator(R, jump=sp.Heaviside(t - 0.3) * sp.exp(-abs(z)) * abs(z) ** -2.5))
+    # The variance grows at the rate ∫z²k = 2Γ(½).
+    assert late.corrupt(torch.zeros(COUNT), 0.5).var().item() == pytest.approx(0.4 * math.sqrt(math.pi), rel=0.04)

@@ -121,7 +121,7 @@ def test_a_score_network_and_the_derived_stationary_law():
 @pytest.mark.parametrize("name", ["double_well", "stable"])
 def test_no_reference_is_assumed_for_a_process_that_remembers(name):
     generator, grid = both(name)
-    with pytest.raises(dmmc.Error, match="calibrate.*horizon.*reference"):
+    with pytest.raises(dmmc.Error, match=r"calibrate.*horizon.*reference"):
         dmmc.compile(generator, "potential", backend="numba").sample(grid.potential, (4,))
 
 

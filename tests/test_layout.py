@@ -18,7 +18,7 @@ ALLOWED = {
     "jumps": {"language", "calculus", "sympy", "numpy", "scipy"},
     "laws": {"language", "calculus", "jumps", "ir", "sympy", "numpy"},
     "lower": {"language", "laws", "ir", "sympy", "numpy", "scipy"},
-    "schemes": {"language", "jumps", "laws", "lower", "ir", "sympy", "numpy"},
+    "schemes": {"language", "calculus", "jumps", "laws", "lower", "ir", "sympy", "numpy"},
     "display": {"language", "calculus", "laws", "sympy"},
     "checking": {"language", "jumps", "laws", "ir", "runtime", "compiler", "sympy", "numpy", "scipy", "torch"},
     "processes": {"language", "sympy", "torch"},

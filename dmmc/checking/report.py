@@ -81,7 +81,8 @@ def _findings(generator: Generator) -> Iterator[Finding]:
 
 def _reference(model: Model, given: bool) -> Finding:
     distance = model.memory()
-    detail = f"at the horizon the law is {distance:.2g} from the {'given' if given else 'default'} reference in total variation"
+    kind = "given" if given else "default"
+    detail = f"at the horizon the law is {distance:.2g} from the {kind} reference in total variation"
     if distance <= MOST_MEMORY:
         return Finding("reference", PASSED, f"{detail} (limit {MOST_MEMORY})", distance)
     if given:

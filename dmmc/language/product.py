@@ -9,7 +9,7 @@ from dmmc.language.generator import Generator
 
 
 class Product:
-    """`Product(image=g1, label=g2)` noises each entry of a dict by its own generator, independently and on one clock."""
+    """`Product(image=g1, label=g2)` noises each entry of a dict by its own generator, on one clock."""
 
     def __init__(self, /, *unnamed: Generator, **parts: Generator) -> None:
         if unnamed or not parts:

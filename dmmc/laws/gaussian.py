@@ -33,6 +33,13 @@ class GaussianLaw(Transition):
             raise NoMatch("the change of variable differs from site to site")
         self.is_image = any(change.forward != change.x for change in self.changes)
         self.flow = self._linear_flow(generator, space)
+        self.data_axes = [axis for axis in range(len(space.xs)) if axis not in generator.auxiliary]
+        # A normal start of an auxiliary coordinate only adds to the covariance: each axis's mean and variance.
+        self.integrated_out = {
+            axis: (float(law.loc), float(law.scale) ** 2)
+            for axis, law in generator.auxiliary.items()
+            if type(law).__name__ == "Normal" and not self.is_image
+        }
         self.rule = (
             "After a change of variable the drift is affine and the diffusion is free of the state, so the law "
             "is the image of a Gaussian."
@@ -91,6 +98,14 @@ class GaussianLaw(Transition):
                 f"{z}_t = α_t {z}_0 {'+ m_t ' * shifted}+ σ_t ε,  ε ~ N(0, {identity})",
             )
         ]
+        for axis, (mean, variance) in self.integrated_out.items():
+            start = f"({mean:g}, {variance:.6g})"
+            statements.append(
+                Statement(
+                    rf"(x_0)_{{{axis + 1}}} \sim \mathcal{{N}}{start} \text{{ is auxiliary, and is integrated out}}",
+                    f"(x_0)_{axis + 1} ~ N{start} is auxiliary, and is integrated out",
+                )
+            )
         if self.flow.is_coupled:
             statements.append(
                 Statement(

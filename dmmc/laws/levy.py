@@ -91,7 +91,8 @@ class LevyLaw(SampledLaw):
         if self.stable:
             statements.append(
                 Statement(
-                    r"\mathbb{E}\, e^{i \xi \cdot \zeta_j} = e^{-S_j |\xi|^{a_j}}", "E exp(i ξ·ζ_j) = exp(−S_j |ξ|^a_j)"
+                    r"\mathbb{E}\, e^{i \omega \cdot \zeta_j} = e^{-S_j |\omega|^{a_j}}",
+                    "E exp(i ω·ζ_j) = exp(−S_j |ω|^a_j)",
                 )
             )
         return statements + self.motion.statements()[1:]

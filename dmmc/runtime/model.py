@@ -192,6 +192,10 @@ class Model(torch.nn.Module):
         """The falling times that `sample` would step through, down to 0, for a loop of your own around `step`."""
         return sampling.time_grid(self.program, steps)
 
+    def memory(self) -> float:
+        """How far a site's law at the horizon is from the uncalibrated reference, in total variation."""
+        return self._reference.memory(self.times(1)[0])
+
     def calibrate(self, x0: Any, *, mask: Any = None) -> Model:
         """Fits the reference law to this data's law at the horizon, in place of any earlier fit."""
         x0, shape = self.start(x0, torch.Generator().manual_seed(0))
@@ -206,7 +210,7 @@ class Model(torch.nn.Module):
 
     def log_transition(self, xt: Any, x0: Any, t: Any) -> Tensor:
         """log p(x_t | x₀) per site."""
-        self._require_density("log_transition")
+        self._require_density("log_transition", "log_transition")
         x0, shape = self.start(x0)
         xt, t = inputs.states_like(xt, x0, self.site, "xt"), inputs.per_sample(t, shape[0], "t")
         dtype = inputs.working_type(x0, xt, *([t] if self.site.states and isinstance(t, Tensor) else []))
@@ -218,7 +222,7 @@ class Model(torch.nn.Module):
 
         With predict="potential", `out` is the network itself.
         """
-        self._require_density("integrand")
+        self._require_density("integrand", "loss")
         x0, shape = self.start(x0)
         xt, t = inputs.states_like(xt, x0, self.site, "xt"), inputs.per_sample(t, shape[0], "t")
         if self.predict == "potential":
@@ -273,8 +277,8 @@ class Model(torch.nn.Module):
             )
         return Network(net, self.site, None, dtype)
 
-    def _require_density(self, call: str) -> None:
-        if not self.has_density:
+    def _require_density(self, call: str, kernel: str) -> None:
+        if not self.has_density or kernel not in self.program.kernels:
             raise Error(
                 f"{call} needs a transition density, and none is known for this process. model.corrupt draws from "
                 "its law, and model.loss(net, x0, t=t, xt=xt, reduction='none') gives its own integrand."

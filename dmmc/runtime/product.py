@@ -79,6 +79,10 @@ class ProductModel(Model):
     def objective(self) -> Any:
         return {name: part.objective for name, part in self.parts.items()}
 
+    @property
+    def has_density(self) -> bool:
+        return all(part.has_density for part in self.parts.values())
+
     def extra_repr(self) -> str:
         return f"Product({', '.join(self.parts)}), t_min={self.t_min:g}"
 
@@ -150,6 +154,9 @@ class ProductModel(Model):
             for name, walk in walks.items():
                 walk.advance(Network(_Part(joint, name), self.parts[name].site, net_kwargs), step)
         return {name: walk.result() for name, walk in walks.items()}
+
+    def memory(self) -> float:
+        return max(part.memory() for part in self.parts.values())
 
     def calibrate(self, x0: Any, *, mask: Any = None) -> Model:
         data, masks = self._split(x0, "x0"), self._split(mask, "mask", optional=True)

@@ -17,7 +17,7 @@ from dmmc.runtime.calibration import Calibration
 from dmmc.runtime.dense.launcher import DenseLauncher
 from dmmc.runtime.launch import Launcher
 
-_MOST_MEMORY = 0.02
+MOST_MEMORY = 0.02
 _CPU = torch.device("cpu")
 # Sampling error in a measured memory is then about 0.004.
 _MEMORY_DRAWS, _MEMORY_BINS = 2**18, 16
@@ -47,10 +47,10 @@ class Reference:
         if self.law is not None:
             return self._from_law(layout, seed[0])
         origin = self.calibration.draw(layout.sites, seed[0], layout.known, layout.mask)
-        if origin is None and (memory := self._memory(time)) > _MOST_MEMORY:
+        if origin is None and (memory := self.memory(time)) > MOST_MEMORY:
             raise Error(
                 f"At t = {time:g} the process still remembers its start (by {memory:.2g} in total variation, over "
-                f"the limit of {_MOST_MEMORY}), so its reference law depends on the data. Call "
+                f"the limit of {MOST_MEMORY}), so its reference law depends on the data. Call "
                 "model.calibrate(data), lengthen the horizon, or give the Generator a reference=."
             )
         return self._forward(layout, origin, time, seed)
@@ -106,8 +106,10 @@ class Reference:
         given = {"x0": x0, "mask": layout.mask, "t": time, "seed": seed[2]}
         return self._launcher("corrupt", layout.sites, layout.device, given, layouts, backend)["xt"]
 
-    def _memory(self, time: float) -> float:
-        """How far, in total variation, the law from a start near the neutral one is from the uninformed reference."""
+    def memory(self, time: float) -> float:
+        """The total variation between the uncalibrated reference and the law from a start near the neutral one."""
+        if self.law is not None:
+            return self._measured_memory(time)
         if self._program.memory:
             return float(np.interp(time, self._program.pace.times, self._program.memory))
         if time not in self._memories:
@@ -117,6 +119,12 @@ class Reference:
 
     def _far_starts(self) -> list[Any]:
         site = self._site
+        if site.states:
+            return [
+                state
+                for state in (0, 1, *[site.states // 2, site.states - 1] * (not site.moves))
+                if state not in site.reserved
+            ]
         if site.simplex:
             return list(np.eye(site.d or 1))
         if site.period:
@@ -126,8 +134,9 @@ class Reference:
     def _measured_memory(self, time: float) -> float:
         """By histograms of each coordinate, whose bins have equal mass under the reference."""
         layout, seed = self._trial(_MEMORY_DRAWS), torch.arange(3, device=_CPU)
-        layout = layout._replace(dtype=torch.float32)
-        reference = self._forward(layout, None, time, seed, "auto").view(_MEMORY_DRAWS, -1).numpy()
+        layout = layout._replace(dtype=torch.int64 if self._site.states else torch.float32)
+        drawn = self._forward(layout, None, time, seed, "auto") if self.law is None else self._from_law(layout, seed[0])
+        reference = drawn.view(_MEMORY_DRAWS, -1).numpy()
         edges = np.quantile(reference, np.arange(1, _MEMORY_BINS) / _MEMORY_BINS, axis=0).T
 
         def histograms(points: np.ndarray) -> np.ndarray:
@@ -146,6 +155,6 @@ class Reference:
             ]
             distances = np.abs(histograms(xt.view(_MEMORY_DRAWS, -1).numpy()) - expected).sum(axis=1) / 2
             worst = max(worst, float(distances.max()))
-            if worst > _MOST_MEMORY:
+            if worst > MOST_MEMORY:
                 break
         return worst

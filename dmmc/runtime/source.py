@@ -1,4 +1,4 @@
-"""The generated code of a program's three main kernels, to read."""
+"""The generated code of a program's main kernels, to read."""
 
 from __future__ import annotations
 
@@ -38,6 +38,18 @@ def main_variants(program: Program, dtype: torch.dtype = torch.float32) -> list[
             "moments": ({"t": time}, {"values": torch.float64}),
             "energy": ({"out": real, "noise": real, "weight": time, "scale": 1.0}, launches["loss"][1]),
         }
+    weighed, stepped = launches.get("loss", ({}, {})), launches["step"][0]
+    if "loss" not in program.kernels or program.objective != "incoming":
+        launches.pop("loss")
+    drawing = stepped | {name: 1.0 for i in range(program.site.d or 1) for name in (f"centre_{i}", f"spread_{i}")}
+    proposed = {"targets": state_type, "outgoing": dtype, "incoming": dtype}
+    launches |= {
+        "motion_loss": (weighed[0] | {"probe": real, "seed": seed}, weighed[1]),
+        "propose": (drawing | {"t": time, "x0": state}, proposed),
+        "jump_loss": (weighed[0] | {"outgoing": real, "incoming": real}, weighed[1]),
+        "candidates": (drawing, {"targets": state_type, "incoming": dtype}),
+        "pick": (stepped | {"here": time, "targets": state, "incoming": real}, {"xs": state_type}),
+    }
     by_site = dict.fromkeys(program.by_site, time)
     return [
         variant_of(program.kernels[name], given | by_site, {output: ((), kind) for output, kind in outputs.items()})

@@ -10,7 +10,7 @@ import sympy as sp
 from dmmc.ir import functions as fn
 from dmmc.ir.kernel import Check, Kernel
 from dmmc.ir.matrix import Matrix, Vector, half_square, minus, plus
-from dmmc.ir.nodes import Buffer, Level, Node, named, normal
+from dmmc.ir.nodes import Buffer, Level, Node, named, normal, table
 from dmmc.ir.ops import Kind
 from dmmc.ir.program import Site
 from dmmc.language.symbols import written_out
@@ -38,6 +38,9 @@ class GaussianScheme:
         self.parameters = parameter_nodes(map(written_out, terms))
         self.flow = LoweredFlow(law.flow, self.parameters)
         self.clock = Clock(self.flow.end_time, self.flow.last_time)
+        variances = [law.integrated_out.get(axis, (0, 0))[1] for axis in range(self.size)]
+        held = table("start_variances", variances)
+        self.start_covariance = Matrix.diagonal([held[i] if variance else 0.0 for i, variance in enumerate(variances)])
         self.now, self.factor = self._moments(self.clock.t, "t")
         self.prediction = PREDICTIONS[predict](self.now, self.factor)
         self.out = Buffer("out", Kind.FLOAT, Level.ROW, self.size)
@@ -67,7 +70,9 @@ class GaussianScheme:
         instant = instant._replace(
             signal=instant.signal.named(f"alpha_{name}", f"z_{name} = alpha z_0 + shift + sigma noise"),
             shift=tuple(named(f"shift_{name}", entry) for entry in instant.shift),
-            covariance=instant.covariance.named(f"variance_{name}"),
+            covariance=(instant.covariance + instant.signal @ self.start_covariance @ instant.signal.T).named(
+                f"variance_{name}"
+            ),
         )
         return instant, instant.covariance.cholesky().named(f"sigma_{name}")
 
@@ -200,7 +205,10 @@ class GaussianScheme:
                 plus(slopes(base), self._of_state("xt", lambda g, x: g.diff(x, 2) / g.diff(x))),
                 slopes @ gain,
             )
-        features = (Matrix.identity(self.size) + sight @ sight.T).cholesky().inverse()(seen)
+        # A network sees what z_t tells of z₀, whitened: its axes then keep their meaning as the drift turns the state.
+        information = sight.T @ sight
+        root = (information + Matrix.diagonal([1e-10 * entry + 1e-60 for entry in information.pivots()])).cholesky()
+        features = ((Matrix.identity(self.size) + root.T @ root).cholesky().inverse() @ root.inverse() @ sight.T)(seen)
         clarity = 0.5 * fn.log(fn.total((sight.T @ sight).pivots()) / self.size + 1e-8)
         outputs = (
             row_output("features", features),

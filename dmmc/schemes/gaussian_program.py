@@ -56,7 +56,8 @@ def gaussian_program(law: GaussianLaw, site: Site, predict: str | None, t_min: f
 
     singular = scheme.flow.numbers.singular
     times = mesh(law.flow.end_time, singular)
-    deviation = np.sqrt(np.maximum(np.einsum("tcii->tci", at("covariance", times)), 0)).reshape(len(times), -1)
+    variances = np.einsum("tcii->tci", at("covariance", times))[..., law.data_axes]
+    deviation = np.sqrt(np.maximum(variances, 0)).reshape(len(times), -1)
     reached = spread("covariance", times)
     if not reached[-1]:
         raise timing.NO_DENSITY()

@@ -25,6 +25,7 @@ from dmmc.laws.wright_fisher import JacobiLaw, WrightFisherLaw
 from dmmc.lower.functions import FUNCTIONS, interpolated
 from dmmc.schemes.bounded import BoundedScheme, held
 from dmmc.schemes.common import MASK, row_output
+from dmmc.schemes.declared import declared_kernels
 from dmmc.schemes.dynamics import Dynamics, select
 from dmmc.schemes.images import ImagesScheme
 from dmmc.schemes.levy import levy_noising
@@ -54,13 +55,14 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
         (["potential"], ["logistic", "density_free"]) if has_jumps else (["score", "potential"], ["density_free"])
     )
     kind = "a process that jumps on a continuous space" if has_jumps else "a diffusion with no transition density"
-    if "loss" in exact:
+    dynamics = Dynamics(law, site)
+    own = declared_kernels(dynamics) if law.generator.transition is not None and "loss" not in exact else []
+    if "loss" in (*exact, *(kernel.name for kernel in own)):
         objectives, kind = ["incoming", *objectives], "a diffusion whose law is not Gaussian"
     predict, objective = choices.settled(predictions, objectives, kind)
     if choices.t_min == 0:
         raise Error("t_min must be above 0, where x_t is the data itself. Leave it out for the default.")
 
-    dynamics = Dynamics(law, site)
     kernels = list(exact.values())
     if not exact:
         kernels = [levy_noising(law, dynamics) if isinstance(law, LevyLaw) else simulated_noising(dynamics)]
@@ -87,7 +89,7 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
             jump_pick(dynamics.sites, clock, choices.proposals),
         ]
     t_min, pace, timing = _times(dynamics, choices.t_min, isinstance(law, ImagesLaw))
-    named = {kernel.name: kernel for kernel in (*kernels, timing)}
+    named = {kernel.name: kernel for kernel in (*kernels, *own, timing)}
     return Program(
         site,
         predict,

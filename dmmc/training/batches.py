@@ -109,6 +109,10 @@ class ProductData:
         if not self._head:
             raise Error("data yields no batch. If it is an iterator, something has already used it up.")
 
+    @property
+    def is_ragged(self) -> bool:
+        return any(len({batch[name].shape[1:] for batch in self._head}) > 1 for name in self._sites)
+
     def preview(self) -> dict[str, Tensor]:
         return {
             name: Data(

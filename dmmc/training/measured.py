@@ -11,6 +11,7 @@ from dmmc.runtime import inputs
 from dmmc.runtime.bulk import bulk_of
 from dmmc.runtime.model import Model
 from dmmc.training.baselines import View
+from dmmc.training.tails import Tails
 
 _TIMES, _DRAWS = 32, 2048
 _HARMONICS = 4
@@ -72,6 +73,7 @@ class MeasuredBaseline(nn.Module):
         self.register_buffer("profile", torch.stack(rows).to(torch.get_default_dtype()))
         self.is_walled = model.program.is_superlinear
         self.register_buffer("extent", torch.stack(torch.cat(seen).aminmax(dim=0)).to(torch.get_default_dtype()))
+        self.tails = Tails(numbers) if self.jumps and not self.site.period else None
         self.register_buffer("is_heavy", torch.tensor(self.jumps and reach > _HEAVY_REACH))
 
     def _natural(self, x: Tensor) -> Tensor:
@@ -105,7 +107,10 @@ class MeasuredBaseline(nn.Module):
                 else features.square() / 2
             )
             fall = fall + self._wall(u, slope=False) if self.is_walled else fall
-            return found[:, 0] - (fall + u if positive else fall).sum(1)
+            potential = found[:, 0] - (fall + u if positive else fall).sum(1)
+            if self.is_heavy and self.tails is not None:
+                return potential + self.tails(features, 1 + level / self.times.span)
+            return potential
 
         return View(features, level, corrected)
 

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from dmmc.errors import Error
 from dmmc.runtime import inputs
 from dmmc.runtime.model import Model
+from dmmc.runtime.product import ProductModel
 from dmmc.training.arguments import require_counts, require_model
 from dmmc.training.baselines import GaussianBaseline, TokenBaseline
-from dmmc.training.batches import Data
+from dmmc.training.batches import read
 from dmmc.training.measured import MeasuredBaseline
 from dmmc.training.walled import WalledBaseline
 
@@ -41,47 +42,59 @@ class MLP(nn.Module):
     def __init__(self, model: Model, data: Any, *, width: int | None = None, depth: int = 3) -> None:
         super().__init__()
         require_model(model)
-        source = Data(data, model.site)
+        source = read(data, model)
         if source.is_ragged:
             raise Error("MLP needs samples of one shape, but the batches of data differ past their first axis.")
-        samples = source.preview()
-        _check_size(model, samples)
-        self.site, self.sample_shape = model.site, samples.shape[1:]
-
-        natural = _natural(model, samples)
-        self.baseline: TokenBaseline | GaussianBaseline | MeasuredBaseline | WalledBaseline
-        if model.site.states:
-            self.baseline = TokenBaseline(model.launch, natural)
-        elif "conditioning" in model.program.kernels and model.predict != "potential":
-            self.baseline = GaussianBaseline(model.launch, natural)
-        elif "walls" in model.program.kernels:
-            self.baseline = WalledBaseline(model, samples)
-        else:
-            self.baseline = MeasuredBaseline(model, samples)
-        if not model.site.states:
-            _warn_if_blurred(model, samples)
-        width = min(max(64, 2 * self.baseline.size), 512) if width is None else width
+        preview: Any = source.preview()
+        named = model.parts if isinstance(model, ProductModel) else {}
+        self.names = sorted(named)
+        parts = [(named[name], preview[name]) for name in self.names] or [(model, preview)]
+        states = [part.start(samples, torch.Generator().manual_seed(0))[0] for part, samples in parts]
+        self.layouts = [(part.site, state.shape[1:]) for (part, _), state in zip(parts, states, strict=True)]
+        baselines = [_baseline(part, state) for (part, _), state in zip(parts, states, strict=True)]
+        self.baselines, self.outputs = nn.ModuleList(baselines), [baseline.outputs for baseline in baselines]
+        for part, samples in parts:
+            if not part.site.states and part.data_site is part.site:
+                _warn_if_blurred(part, samples)
+        size = sum(baseline.size for baseline in baselines)
+        width = min(max(64, 2 * size), 512) if width is None else width
         require_counts(width=width, depth=depth)
-        self.first = nn.Linear(self.baseline.size + 2 * len(_FREQUENCIES), width)
+        self.first = nn.Linear(size + 2 * len(_FREQUENCIES) * len(parts), width)
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.SiLU(), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width)) for _ in range(depth)
         )
-        self.last = nn.Linear(width, self.baseline.outputs)
+        self.last = nn.Linear(width, sum(self.outputs))
         nn.init.zeros_(self.last.weight)
         nn.init.zeros_(self.last.bias)
-        self.to(samples.device)
+        self.to(states[0].device)
 
-    def forward(self, x: Tensor, t: Any) -> Tensor:
-        x = inputs.states(x, self.site, "x", self)
-        if not x.ndim or x.shape[1:] != self.sample_shape:
-            wanted = ", ".join(map(str, ["batch", *self.sample_shape]))
-            raise Error(f"This MLP was built for data of shape [{wanted}], not {list(x.shape)}.")
-        features, level, corrected = self.baseline(x, inputs.per_sample(t, len(x), "t"))
-        phases = level[:, None] * level.new_tensor(_FREQUENCIES)
-        hidden = self.first(torch.cat([features, phases.sin(), phases.cos()], dim=1).to(self.first.weight))
+    def forward(self, x: Any, t: Any) -> Any:
+        views, seen = [], []
+        states = [x[name] for name in self.names] if self.names else [x]
+        for baseline, (site, shape), given in zip(self.baselines, self.layouts, states, strict=True):
+            state = inputs.states(given, site, "x", self)
+            if not state.ndim or state.shape[1:] != shape:
+                wanted = ", ".join(map(str, ["batch", *shape]))
+                raise Error(f"This MLP was built for data of shape [{wanted}], not {list(state.shape)}.")
+            views.append(view := baseline(state, inputs.per_sample(t, len(state), "t")))
+            phases = view.level[:, None] * view.level.new_tensor(_FREQUENCIES)
+            seen += [view.features, phases.sin(), phases.cos()]
+        hidden = self.first(torch.cat(seen, dim=1).to(self.first.weight))
         for block in self.blocks:
             hidden = hidden + block(hidden)
-        return corrected(self.last(hidden))
+        corrections = self.last(hidden).split(self.outputs, dim=1)
+        outs = [view.corrected(correction.contiguous()) for view, correction in zip(views, corrections, strict=True)]
+        return dict(zip(self.names, outs, strict=True)) if self.names else outs[0]
+
+
+def _baseline(model: Model, samples: Tensor) -> TokenBaseline | GaussianBaseline | MeasuredBaseline | WalledBaseline:
+    _check_size(model, samples)
+    natural = _natural(model, samples)
+    if model.site.states:
+        return TokenBaseline(model.launch, natural)
+    if "conditioning" in model.program.kernels and model.predict != "potential":
+        return GaussianBaseline(model.launch, natural)
+    return WalledBaseline(model, samples) if "walls" in model.program.kernels else MeasuredBaseline(model, samples)
 
 
 def _natural(model: Model, samples: Tensor) -> Tensor:
