@@ -12,6 +12,7 @@ from typing import Any
 import sympy as sp
 from sympy.core.function import AppliedUndef
 
+from dmmc.calculus.budget import Result, within_budget
 from dmmc.errors import Error
 from dmmc.ir.program import Choices, Program, Site
 from dmmc.language.by_site import BySite
@@ -39,6 +40,7 @@ from dmmc.schemes.shared_clock import shared_clock
 from dmmc.schemes.wide import wide_program
 
 MAX_PROPOSALS = 64
+_MOST_CALLS = 40_000_000
 _OBJECTIVES = ("auto", "incoming", "density_free", "logistic")
 _SCHEMES: dict[type, Callable[..., Program]] = {
     GaussianLaw: gaussian_program,
@@ -80,18 +82,27 @@ def compile(
     choices = _choices(predict, objective, t_min, proposals)
     terms = (generator.drift, generator.diffusion, generator.jump) if generator.wide is None else ()
     _require_values(*terms)
-    law = transition_law(generator)  # sympy: which rule applies, and the law's coefficients
+    law = _in_bounded_time(lambda: transition_law(generator))  # sympy: which rule applies, and its coefficients
     if not isinstance(law, GaussianLaw) and (varying := BySite(*terms).parameters):
         raise Error(
             f"Parameter {varying[0].name!r} varies by site, which needs a Gaussian law, or its image under one change "
             "of variable for all sites. Give it one value, or run a generator per channel in a dmmc.Product."
         )
     try:
-        program = _program(generator, law, choices)  # IR: no sympy from here on
+        program = _in_bounded_time(lambda: _program(generator, law, choices))  # IR: no sympy from here on
     except NotLowerable as error:
         raise Error(f"The process needs {error}, which cannot be compiled. Write it with other functions.") from None
     means = {axis: mean for axis, (mean, _) in law.integrated_out.items()} if isinstance(law, GaussianLaw) else {}
     return Model(program, backend, generator.reference, generator.auxiliary | means)
+
+
+def _in_bounded_time(stage: Callable[[], Result]) -> Result:
+    if (result := within_budget(stage, _MOST_CALLS)) is None:
+        raise Error(
+            "This generator is too intricate to compile: sympy passed its limit of work. Simplify its expressions, "
+            "put their numbers in a dmmc.Table, or use a smaller site."
+        )
+    return result
 
 
 def _product(product: Product, predict: Any, objective: Any, **options: Any) -> Model:

@@ -59,6 +59,15 @@ def test_a_wrong_law_fails_and_shows_where(monkeypatch, declared, compiled):
     assert "largest at t = " in " ".join(str(report).split())
 
 
+def test_parameters_by_site_and_wide_sites_are_checked():
+    speed = dmmc.Parameter("speed", np.array([[2.0], [12.0]]))
+    statuses = status_of(dmmc.check(Generator(R, -speed * x / 2, speed)))
+    assert (statuses["speed = 2: reference"], statuses["speed = 12: reference"]) == ("note", "ok")
+    assert "FAILED" not in statuses.values()
+    assert status_of(dmmc.check(processes.geometric_brownian(np.eye(40) + 0.01)))["forward equation"] == "skipped"
+    assert status_of(dmmc.check(processes.geometric_brownian(np.eye(6) + 0.1)))["recovery"] == "ok"
+
+
 def test_too_few_steps_fail_the_recovery(monkeypatch):
     def hasty(generator, predict):
         program = dmmc.compile(generator, predict).program
@@ -156,3 +165,9 @@ def test_auxiliary_refusals():
     for auxiliary in (dict.fromkeys(E.x, Normal(0.0, 1.0)), {E.x[1]: 0.1}, [E.x[1]]):
         with pytest.raises(dmmc.Error, match="auxiliary"):
             Generator(E, diffusion=1, auxiliary=auxiliary)
+
+
+def test_compilation_gives_up_rather_than_hang(monkeypatch):
+    monkeypatch.setattr("dmmc.compiler._MOST_CALLS", 1000)
+    with pytest.raises(dmmc.Error, match="too intricate"):
+        dmmc.compile(Generator(R, -(x**5), 1 + t * x**2))

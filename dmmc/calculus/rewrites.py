@@ -71,8 +71,9 @@ def constant_and_rest(body: sp.Expr, *variables: sp.Symbol) -> tuple[sp.Expr, sp
     terms = sp.Add.make_args(body)
     shared = set.intersection(*(set(sp.Mul.make_args(term)) for term in terms))
     ratios = {f for f in shared if f.is_Pow and isinstance(f.base, AppliedUndef) and body.has(*variables)}
-    constant = sp.Mul(*(factor for factor in shared - ratios if not factor.has(*variables)))
-    return constant, sp.Add(*(term / constant for term in terms))
+    constants = {factor for factor in shared - ratios if not factor.has(*variables)}
+    # Dividing would leave 2ᵃ⁻¹ · 2¹⁻ᵃ uncancelled.
+    return sp.Mul(*constants), sp.Add(*(sp.Mul(*set(sp.Mul.make_args(term)) - constants) for term in terms))
 
 
 def log_derivative(positive: sp.Expr, *coordinates: sp.Symbol) -> sp.Expr:

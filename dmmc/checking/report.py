@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from dmmc.checking import equation
-from dmmc.checking.finding import FAILED, NOTE, PASSED, Finding
+from dmmc.checking.finding import FAILED, NOTE, PASSED, SKIPPED, Finding
 from dmmc.checking.recovery import recovery
 from dmmc.checking.toy import toy_law
 from dmmc.compiler import compile
 from dmmc.errors import Error
+from dmmc.language.by_site import BySite, at_site
+from dmmc.language.exact import MAX_WRITTEN_OUT
 from dmmc.language.generator import Generator
 from dmmc.language.product import Product
 from dmmc.language.spaces import Continuous
@@ -45,13 +48,23 @@ class Report:
 def check(generator: Generator | Product) -> Report:
     """Tests a declaration numerically: its rates, its law, its reference, and sampling with an exact network."""
     if isinstance(generator, Product):
-        reports = {name: check(part) for name, part in generator.parts.items()}
-        return Report(
-            [f._replace(name=f"{name}: {f.name}") for name, report in reports.items() for f in report.findings]
-        )
+        return _of_each(generator.parts)
     if not isinstance(generator, Generator):
         raise Error(f"check takes a dmmc.Generator, not {type(generator).__name__}.")
-    return Report(list(_findings(generator)))
+    cases = BySite(generator.drift, generator.diffusion).probes() if generator.wide is None else [{}]
+    if not cases[0]:
+        return Report(list(_findings(generator)))
+    sites = {}
+    for case in (cases[0], cases[-1]):
+        sites[", ".join(f"{name} = {float(value):g}" for name, value in case.items())] = site = copy.copy(generator)
+        site.drift, site.diffusion = at_site(generator.drift, case), at_site(generator.diffusion, case)
+    return _of_each(sites)
+
+
+def _of_each(generators: dict[str, Generator]) -> Report:
+    return Report(
+        [f._replace(name=f"{name}: {f.name}") for name, own in generators.items() for f in check(own).findings]
+    )
 
 
 def _findings(generator: Generator) -> Iterator[Finding]:
@@ -66,6 +79,11 @@ def _findings(generator: Generator) -> Iterator[Finding]:
         yield Finding("law", FAILED, str(error))
         return
     yield Finding("law", PASSED, transition_law(generator).rule)
+    if generator.wide is not None:
+        yield Finding("forward equation", SKIPPED, f"it is tested on at most {MAX_WRITTEN_OUT} coordinates")
+        if generator.reference is None:
+            yield _reference(model, given=False)
+        return
     toy, solves = toy_law(model.data_site), equation.by_samples if is_continuous else equation.by_density
     steps: dict[str, Callable[[], Finding]] = {
         "forward equation": lambda: solves(generator, model, toy),

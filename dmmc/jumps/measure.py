@@ -60,11 +60,12 @@ class JumpMeasure:
         self.space, self.compensated = generator.space, generator.compensated
         self.probes = Probes(generator.space, generator.end_time)
         self.zs = self.probes.zs
-        options, failure = [], None
+        options: list[tuple[Chart, list[Component]]] = []
+        failure = None
         for chart in [Chart()] + [Chart(logarithmic=True)] * self.space.is_orthant:
             try:
                 terms = split(generator.jump, chart, self.probes)
-                options.append((chart, [self._component(term, chart) for term in terms]))
+                options.append((chart, [self._component(term, chart, tabulate=not options) for term in terms]))
             except Unsupported as error:
                 failure = failure or error
         if not options:
@@ -126,7 +127,7 @@ class JumpMeasure:
     def _stretch(self) -> sp.Matrix:
         return sp.diag(*map(self.chart.stretch, self.space.xs))
 
-    def _component(self, term: Term, chart: Chart) -> Component:
+    def _component(self, term: Term, chart: Chart, tabulate: bool) -> Component:
         if self.depends_on_state(*term.displacement):
             self.way_back(term, chart)
         if (part := singular(term, self.probes)) is not None:
@@ -134,12 +135,15 @@ class JumpMeasure:
                 raise Unsupported("small jumps are compensated in x, not in log x")
             shapes = iter([part.shape()])
         else:
-            shapes = itertools.chain(exact_shapes(term, self.probes), tabulated_shapes(term, chart, self.probes))
+            exact = sorted(exact_shapes(term, self.probes), key=lambda shape: shape.rest != 1)
+            # Tables are slow to fit, so log x gets them only if that frees the kernel of the state, or x has failed.
+            worthwhile = tabulate or not self.depends_on_state(term.density)
+            shapes = itertools.chain(exact, tabulated_shapes(term, chart, self.probes) if worthwhile else ())
         best = None
         for shape in shapes:
             found = Component(term, shape, *bound(shape, self.probes), part)
             best = found if best is None or found.is_exact or found.efficiency > best.efficiency else best
-            if best.is_exact or (best.efficiency > _GOOD_ENOUGH and len(term.free) == 1):
+            if best.is_exact or best.efficiency > _GOOD_ENOUGH:
                 break
         if best is None or best.efficiency < _HOPELESS:
             raise Unsupported(
