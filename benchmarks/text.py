@@ -73,11 +73,12 @@ def uniform_loss(default_allocator: bool) -> Case:
         return (sigma * math.log(2e5) / STATES * (estimates + torch.where(xt == x0, kept, moved))).mean()
 
     torch.testing.assert_close(_ours(model)(log_ratios, *rest), tight(log_ratios, *rest), rtol=1e-4, atol=0)
+    spare = torch.zeros_like(log_ratios)
     peers = [
         Peer("tight PyTorch", eager_and_compiled(tight, run), None if default_allocator else 2),
         Peer(
-            "one copy of the logits",
-            {"eager": log_ratios.detach().clone},
+            "one copy of the logits, into a tensor at hand",
+            {"eager": lambda: spare.copy_(log_ratios.detach())},
             None if default_allocator else 0.67,
         ),
     ]

@@ -178,9 +178,9 @@ def loss(
         v20 = tl.where(v12, lib.wide(0.0), v19) * v16
         v21 = 1.0 / v16
         v22 = v19 * v14
-        row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
+        row_peak = tl.full([ROWS, 1024], float("-inf"), tl.float32)
+        for block in range(50):
+            column = block * 1024 + tl.arange(0, 1024)[None, :]
             in_columns = column < 50257
             wanted = live & in_columns
             out_3 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
@@ -192,9 +192,9 @@ def loss(
         v26 = tl.exp(out_2 - peak)
         v27 = v26 + v25
         v28 = alpha_t * v25
-        row_sum = tl.full([ROWS, 2048], 0.0, tl.float32)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
+        row_sum = tl.full([ROWS, 1024], 0.0, tl.float32)
+        for block in range(50):
+            column = block * 1024 + tl.arange(0, 1024)[None, :]
             in_columns = column < 50257
             wanted = live & in_columns
             v29 = column == tl.cast(x0_2, tl.int32)
@@ -259,11 +259,11 @@ def loss(
         v82 = tl.where(v12, v79, lib.wide(0.0))
         v83 = -v34 / normaliser
         v84 = alpha_t * (v70 * v65)
-        row_sum_2 = tl.full([ROWS, 2048], 0.0, tl.float32)
-        row_sum_3 = tl.full([ROWS, 2048], 0.0, tl.float32)
-        row_sum_4 = tl.full([ROWS, 2048], 0.0, tl.float32)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
+        row_sum_2 = tl.full([ROWS, 1024], 0.0, tl.float32)
+        row_sum_3 = tl.full([ROWS, 1024], 0.0, tl.float32)
+        row_sum_4 = tl.full([ROWS, 1024], 0.0, tl.float32)
+        for block in range(50):
+            column = block * 1024 + tl.arange(0, 1024)[None, :]
             in_columns = column < 50257
             wanted = live & in_columns
             v85 = column == tl.cast(x0_2, tl.int32)
@@ -308,8 +308,8 @@ def loss(
         v119 = v67 + v117 + v118
         v120 = (v66 + v115 * v65 + v117) * v26
         v121 = v69 + tl.where(v12, lib.wide(0.0), v84 + v117 + v118) * v24
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
+        for block in range(50):
+            column = block * 1024 + tl.arange(0, 1024)[None, :]
             in_columns = column < 50257
             wanted = live & in_columns
             v122 = column == tl.cast(xt_2, tl.int32)
@@ -341,8 +341,8 @@ def loss(
         lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(live, v111, lib.wide(0.0)), 0.0)), True)
     else:
         lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, lib.wide(0.0), 0.0)), True)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
+        for block in range(50):
+            column = block * 1024 + tl.arange(0, 1024)[None, :]
             in_columns = column < 50257
             lib.store(gradient_ptr + row * 50257 + column, 0.0, inside & in_columns)
 

@@ -148,9 +148,9 @@ def test_the_user_passes_and_receives_only_the_data(start):
     model, data = dmmc.compile(generator), torch.cat([0.2 * torch.randn(3000) - 1, 0.3 * torch.randn(7000) + 2])
     assert model.has_density == isinstance(start, Normal)
     assert model.corrupt(data[:5].view(1, 5), 0.1).shape == (1, 5, 2)
-    assert stats.kstest(model.corrupt(data, 0.0)[:, 0], lambda v: start.cdf(torch.tensor(v))).statistic < ks_limit(
-        10_000
-    )
+    assert stats.kstest(
+        model.corrupt(data, 0.0)[:, 0], lambda v: start.cdf(torch.tensor(v)).numpy()
+    ).statistic < ks_limit(10_000)
     if not model.has_density:
         return
     net = dmmc.MLP(model, data)

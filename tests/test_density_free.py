@@ -192,7 +192,7 @@ def test_the_density_free_and_incoming_forms_differ_by_a_constant():
     for objective in ("incoming", "density_free"):
         model = process.compile("score", objective=objective)
         first, second = (model.loss(lambda x, t, a=a: -a * x.tanh(), x0, t=0.4, generator=seeded()) for a in (0.5, 2))
-        differences.append(float(first - second))
+        differences.append((first - second).item())
     assert differences[0] == pytest.approx(differences[1], abs=0.03)
 
 

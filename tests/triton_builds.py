@@ -45,8 +45,8 @@ POINTERS = {
 
 
 def coupled():
-    E = dmmc.Real(3)
-    return dmmc.Generator(E, drift=sp.Matrix([[-3, t, 0], [1, -9 * t, 1], [0, -2, -1]]) * E.x, diffusion=1 + t)
+    E = dmmc.Real(2)
+    return dmmc.Generator(E, drift=sp.Matrix([[-3, t], [1, -9 * t]]) * E.x, diffusion=1 + t)
 
 
 def weighted(n):

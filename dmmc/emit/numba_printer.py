@@ -59,7 +59,7 @@ class NumbaPrinter(Printer):
 
     def leaf(self, node: Node) -> str:
         if node.op in ("normal", "uniform"):
-            return self.cast(f"{node.op}_{node.data}[row - start]", self.dtype_of(node))
+            return f"{node.op}_{node.data}[row - start]"
         if node.op == "carried":
             text = f"{node.data}_by_row[row - start]"
             return self.cast(text, "bool") if node.kind == Kind.BOOL else text
@@ -90,8 +90,7 @@ class NumbaPrinter(Printer):
             for node in self.kernel.rounds.variables if self.kernel.rounds else ():
                 self.line(f"{node.data}_by_row = lib.on_stack({MAX_CHUNK}, {_TYPES.get(self.dtype_of(node), 'i32')})")
             for node in _randoms(plan.roots()):
-                dtype = _TYPES[self.dtype_of(node) if node.op == "normal" else "float64"]
-                self.line(f"{node.op}_{node.data} = lib.on_stack({MAX_CHUNK}, {dtype})")
+                self.line(f"{node.op}_{node.data} = lib.on_stack({MAX_CHUNK}, {_TYPES[self.dtype_of(node)]})")
             scratch = self._allocate_scratch()
             self.line("valid = True")
             self.line("start = span * lib.claim(job)")

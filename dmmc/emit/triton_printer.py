@@ -39,11 +39,11 @@ def _power_of_two(at_least: int) -> int:
 def _tile(plan: Schedule, coefficients: int) -> Tile:
     """The more values a row needs, the fewer rows a thread takes, so that they all stay in registers."""
     if plan.loops:
-        light = len(plan.row) + len(plan.setup) + 4 * coefficients < 100
+        light = len(plan.row) + len(plan.setup) + 4 * coefficients + sum(len(loop.after) for loop in plan.loops) < 100
         columns = min(_power_of_two(plan.kernel.columns), 2048 if light else 1024)
         return Tile(max(1, min(128, 512 // columns)), columns, 8 if columns > 512 else 4, 128 if light else 255)
     values = (len(at_level(plan.roots(), Level.ROW)) + 2 * coefficients) * (2 if plan.kernel.wide_rows else 1)
-    return Tile(1024 if values < 32 else 512 if values < 128 else 128, 0, 4, 128 if values < 128 else 255)
+    return Tile(1024 if values < 32 else 512 if values < 128 else 128, 0, 4, 128 if values < 32 else 255)
 
 
 class TritonPrinter(Printer):

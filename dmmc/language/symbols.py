@@ -238,7 +238,8 @@ def written_out(expr: Any) -> Any:
 def _worked_out(integral: sp.Integral) -> sp.Expr:
     (variable, *ends), *outer = integral.limits
     degree = sum(abs(power.exp) for power in integral.function.atoms(sp.Pow) if power.exp.is_Integer)
-    if outer or len(ends) != 2 or degree > 16 or not integral.function.is_polynomial(variable):
+    endless = len(ends) != 2 or sp.Tuple(*ends).has(sp.oo, -sp.oo)
+    if outer or endless or degree > 16 or not integral.function.is_polynomial(variable):
         return integral
     terms = sp.Poly(integral.function, variable).terms()
     return sp.Add(*(c * (ends[1] ** (k + 1) - ends[0] ** (k + 1)) / (k + 1) for (k,), c in terms))

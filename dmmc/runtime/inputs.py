@@ -138,6 +138,8 @@ def working_type(*tensors: Tensor) -> torch.dtype:
 
 def narrowed(x: Tensor, dtype: torch.dtype, site: Site) -> Tensor:
     """Kernels keep a float32 state in its space. Rounding it to half precision must not take it out again."""
+    if x.dtype == dtype and dtype not in HALVES:
+        return x
     result = x.to(dtype)
     if dtype in HALVES and site.period:
         return result.masked_fill(result.float() >= site.period, 0)

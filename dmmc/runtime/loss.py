@@ -97,7 +97,7 @@ def draw_times(
     launcher: Launcher, batch: int, device: torch.device, seed: Tensor, law: Distribution | None
 ) -> tuple[Tensor, Tensor]:
     """Stratified times, and the weights that make a mean over them estimate the integral over time."""
-    layouts = dict.fromkeys(("t", "weight", "level"), ((batch,), torch.float64))
+    layouts = dict.fromkeys(("t", "weight" if law is None else "level"), ((batch,), torch.float64))
     drawn = launcher("times", (batch,), device, {"seed": seed, "count": float(batch)}, layouts)
     if law is None:
         return drawn["t"], drawn["weight"]

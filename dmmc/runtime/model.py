@@ -240,7 +240,8 @@ class Model(torch.nn.Module):
         site, batch = self.site, shape[0]
         stepper = Stepper(self.launch, self._reference, shape, inputs.site_mask(mask, shape, xt.device))
         t, s = inputs.per_sample(t, batch, "t"), inputs.per_sample(s, batch, "s")
-        x, seed = xt.to(inputs.state_type(xt.dtype, site)), seeds.draw(generator, batch, xt.device)
+        x = xt.to(inputs.state_type(xt.dtype, site)) if xt.dtype in inputs.HALVES else xt
+        seed = seeds.draw(generator, batch, xt.device)
         if self.program.predict == "potential":
             with torch.no_grad():
                 xs = stepper.with_network(self._potential(out, xt.dtype), x.contiguous(), t, s, seed)

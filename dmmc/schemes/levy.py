@@ -22,9 +22,27 @@ from dmmc.schemes.common import MASK, row_output
 from dmmc.schemes.dynamics import Dynamics, chosen, select
 from dmmc.schemes.times import mesh
 
+# The chance of no jump must be a normal float32.
+_MOST_INVERTED = 80
+
 
 def levy_noising(law: LevyLaw, dynamics: Dynamics) -> Kernel:
     return _Noising(law, dynamics).kernel()
+
+
+def _counted(expected: Node, dice: Dice) -> tuple[Rounds, Variables]:
+    """A Poisson count by inversion, whose rounds need no random number."""
+
+    def advance(now: Variables) -> tuple[Mapping[str, Value], Node]:
+        count = now["count"] + 1
+        chance = now["chance"] * expected / count
+        # Rounding may leave a remainder that no later term can use up.
+        again = (now["left"] > chance) & ((chance > 1e-12) | (count < expected))
+        return {"count": count, "chance": chance, "left": now["left"] - chance}, again
+
+    none = fn.exp(-expected)
+    left = dice.uniform() - none
+    return iterate({"count": 0.0, "chance": none, "left": left}, MASK & (left > 0), advance)
 
 
 class _Noising:
@@ -88,8 +106,11 @@ class _Noising:
             level = now["level"] - fn.log(dice.uniform())
             return {"level": level} | {name: now[name] + added[name] for name in summed}, level < expected
 
-        first = -fn.log(dice.uniform())
-        rounds, final = iterate({"level": first} | dict.fromkeys(summed, 0.0), MASK & (first < expected), advance)
+        if alike and counts[-1] < _MOST_INVERTED:
+            rounds, final = _counted(expected, dice)
+        else:
+            first = -fn.log(dice.uniform())
+            rounds, final = iterate({"level": first} | dict.fromkeys(summed, 0.0), MASK & (first < expected), advance)
         sums = {name: final["count"] * value if alike else final.get(name, lift(0.0)) for name, value in sample.items()}
         mean = tuple(sums[f"mean_{i}"] for i in range(size))
         return rounds, mean, Matrix(size, lambda i, j: sums[f"spread_{max(i, j)}_{min(i, j)}"])
@@ -120,6 +141,15 @@ class _Noising:
         shift = fn.maximum(LoweredFlow(part.flow).at(self.dynamics.clock.exact).shift[0], 0.0)
         log_scale = named("log_scale", fn.log(shift) / (2 * half))
         u, wait = dice.uniform(), -fn.log1p(-dice.uniform())
+        if len(part.axes) == 1:
+            # One coordinate needs no normal: Chambers, Mallows and Stuck's formula, at the angle π(1 − u)/2.
+            turn, cosine = half * (1 - u), fn.sinpi(0.5 * u)
+            inverse = 1 / (wait * cosine)
+            ratio = fn.sinpi(0.5 - abs(0.5 - half) * (1 - u)) * inverse
+            power = fn.exp(log_scale + (0.5 / half - 1) * fn.log(ratio))
+            size = named("size", fn.sinpi(fn.minimum(turn, 1 - turn)) * (wait * inverse) * power)
+            signed = fn.where(dice.uniform() < 0.5, -size, size)
+            return tuple(signed if axis in part.axes else lift(0.0) for axis in range(self.size))
         # The angle is π(1 − u). Each sine takes the nearer end of (0, π), so that a small one keeps its digits.
         whole, first, second = (fn.sinpi(fn.minimum(a * (1 - u), (1 - a) + a * u)) for a in (lift(1.0), half, 1 - half))
         power = fn.exp(log_scale + (1 - half) / (2 * half) * fn.log(second / (wait * whole)))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_CPU = torch.device("cpu")
 _HUGE_PAGE = 2**21
 _LARGE = 16 * _HUGE_PAGE
 
@@ -54,7 +55,7 @@ def run_on_threads(function: Any, job: Any, most: int) -> None:
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """An empty tensor. A large one asks for huge pages, or faulting it in would cost more than its kernel."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    tensor = torch.empty(shape, dtype=dtype, device=_CPU)
     if sys.platform == "linux" and tensor.nbytes >= _LARGE:
         skipped = -tensor.data_ptr() % _HUGE_PAGE
         start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
