@@ -1,6 +1,6 @@
 """Samples a pretrained DDPM under a variance-preserving generator, with no training.
 
-pip install "dmmc[examples]"
+pip install -e ".[examples]"
 python examples/cifar10.py -o cifar10.png
 """
 

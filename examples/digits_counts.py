@@ -1,6 +1,6 @@
 """Trains blackout diffusion on scikit-learn's digits, whose pixels are counts of ink from 0 to 16.
 
-pip install "dmmc[examples]"
+pip install -e ".[examples]"
 python examples/digits_counts.py -o digits_counts.png
 """
 

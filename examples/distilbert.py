@@ -1,6 +1,6 @@
 """Runs a masked language model as a masking diffusion: fills in a prompt, then fine-tunes on a text.
 
-pip install "dmmc[examples]"
+pip install -e ".[examples]"
 python examples/distilbert.py --prompt "the capital of france is [MASK]." --text book.txt
 """
 
