@@ -102,8 +102,8 @@ class GaussianLaw(Transition):
             start = f"({mean:g}, {variance:.6g})"
             statements.append(
                 Statement(
-                    rf"(x_0)_{{{axis + 1}}} \sim \mathcal{{N}}{start} \text{{ is auxiliary, and kernels integrate it out}}",
-                    f"(x_0)_{axis + 1} ~ N{start} is auxiliary, and kernels integrate it out",
+                    rf"(x_0)_{{{axis + 1}}} \sim \mathcal{{N}}{start} \text{{ is auxiliary, and integrated out}}",
+                    f"(x_0)_{axis + 1} ~ N{start} is auxiliary, and integrated out",
                 )
             )
         if self.flow.is_coupled:
