@@ -117,7 +117,9 @@ def fitted(model, grid, time, knots, count):
 )
 def test_the_minimiser_is_the_marginal(name, objective):
     generator, grid = both(name)
-    model, time = dmmc.compile(generator, "potential", objective=objective, proposals=2, backend="torch"), 0.3
+    # A stable kernel shares its proposals among small, far and homeward jumps, so it needs more of them.
+    proposals, time = 8 if name == "stable" else 2, 0.3
+    model = dmmc.compile(generator, "potential", objective=objective, proposals=proposals, backend="torch")
     knots = torch.linspace(-2.4, 3.2, 15, dtype=torch.float64)
     found, truth = fitted(model.eval(), grid, time, knots, 20_000), grid.density(time)
     # Where the bumps reach, up to a factor.
