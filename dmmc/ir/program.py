@@ -96,6 +96,7 @@ class Program:
     coupling: Coupling | None = None
     by_site: dict[str, Any] = field(default_factory=dict)
     by_coordinate: tuple[str, ...] = ()  # the kernels whose row is one coordinate of a site
+    solver: str = "euler"  # the best stochastic one
 
     def reads(self, kernel: str, name: str) -> bool:
         """Whether a kernel needs this input. One that a declaration makes irrelevant has been folded away."""

@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 
 from dmmc.errors import Error
 from dmmc.ir.program import Program
-from dmmc.runtime import inputs, sampling, seeds
+from dmmc.runtime import inputs, sampling, seeds, solvers
 from dmmc.runtime.auxiliary import Auxiliary
 from dmmc.runtime.dense.launcher import launcher_for
 from dmmc.runtime.inputs import Time
@@ -159,8 +159,7 @@ class Model(torch.nn.Module):
             device: By default the network's, or else that of `known`; likewise `dtype`.
             progress: Whether to show a progress bar.
         """
-        sampling.check_solver(solver)
-        walk = self.begin(net, shape, known, mask, device, dtype, self.times(steps), generator)
+        walk = self.begin(net, shape, known, mask, device, dtype, self.times(steps), generator, solver)
         network = Network(net, self.site, net_kwargs, walk.dtype)
         for step in sampling.counted(len(walk.seeds), bool(progress)):
             walk.advance(network, step)
@@ -176,17 +175,21 @@ class Model(torch.nn.Module):
         dtype: Any,
         grid: list[float],
         generator: Generators,
+        solver: str | None,
     ) -> sampling.Walk:
         """The start of `sample`, for a model that takes its steps beside others'."""
         layout = sampling.layout_of(self.data_site, net, shape, known, mask, device, dtype)
         if self.data_site is not self.site:
             known = None if known is None else self._auxiliary.completed(layout.known, generator)  # type: ignore[arg-type]
             layout = layout._replace(shape=(*layout.sites, self.site.d or 1), known=known)
-        drawn = seeds.draw(generator, layout.shape[0], layout.device, (len(grid) + 2,))
+        drawn = seeds.draw(generator, layout.shape[0], layout.device, (3,))
         wide = torch.promote_types(layout.dtype, torch.float32) if layout.dtype.is_floating_point else torch.int64
         x = self._reference.draw(layout._replace(dtype=wide), grid[0], drawn[:3])
         stepper = Stepper(self.launch, self._reference, layout.sites, layout.mask)
-        return sampling.Walk(stepper, self._auxiliary, layout.dtype, grid, drawn[3:].unbind(), x)
+        name = self.program.solver if solver is None else solver
+        method = solvers.chosen(name, self.program)(name, stepper, grid)
+        drawn = seeds.draw(generator, layout.shape[0], layout.device, (method.count(x),))
+        return sampling.Walk(method, self._auxiliary, layout.dtype, drawn.unbind(), x)
 
     def times(self, steps: Any = None) -> list[float]:
         """The falling times that `sample` would step through, down to 0, for a loop of your own around `step`."""

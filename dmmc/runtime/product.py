@@ -141,12 +141,11 @@ class ProductModel(Model):
         net_kwargs: dict[str, Any] | None = None,
     ) -> Any:
         """A dict of samples. A part in `known` that has no entry in `mask` is held wholly at its value."""
-        sampling.check_solver(solver)
         shapes, grid = self._split(shape, "shape"), self.times(steps)
         knowns, masks = self._split(known, "known", optional=True), self._split(mask, "mask", optional=True)
         masks = {name: False if own is None and knowns[name] is not None else own for name, own in masks.items()}
         walks = self._each(
-            lambda n, part: part.begin(net, shapes[n], knowns[n], masks[n], device, dtype, grid, generator)
+            lambda n, part: part.begin(net, shapes[n], knowns[n], masks[n], device, dtype, grid, generator, solver)
         )
         self._require_one_batch({name: walk.x for name, walk in walks.items()}, "shape")
         for step in sampling.counted(len(grid) - 1, bool(progress)):

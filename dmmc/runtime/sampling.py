@@ -20,9 +20,7 @@ from dmmc.runtime import inputs
 from dmmc.runtime.auxiliary import Auxiliary
 from dmmc.runtime.network import Network
 from dmmc.runtime.reference import Layout
-from dmmc.runtime.stepping import Stepper
-
-SOLVERS = ("euler",)
+from dmmc.runtime.solvers.base import Solver
 
 
 def time_grid(program: Program, steps: Any) -> list[float]:
@@ -44,11 +42,6 @@ def time_grid(program: Program, steps: Any) -> list[float]:
     return times
 
 
-def check_solver(solver: Any) -> None:
-    if solver is not None and solver not in SOLVERS:
-        raise Error(f"solver={solver!r} is not available. Use one of {', '.join(SOLVERS)}.")
-
-
 def counted(steps: int, progress: bool) -> Iterable[int]:
     return tqdm(range(steps), desc="sampling") if progress else range(steps)
 
@@ -57,22 +50,21 @@ def counted(steps: int, progress: bool) -> Iterable[int]:
 class Walk:
     """The backward process under way. `x` keeps float32 or better, since half precision would round steps away."""
 
-    stepper: Stepper
+    solver: Solver
     auxiliary: Auxiliary
     dtype: torch.dtype
-    grid: list[float]
     seeds: Sequence[Tensor]
     x: Tensor
 
     def advance(self, network: Network, step: int) -> None:
-        self.x = self.stepper.with_network(network, self.x, self.grid[step], self.grid[step + 1], self.seeds[step])
+        self.x = self.solver.advance(network, self.x, step, self.seeds[step])
 
     def narrowed(self, x: Tensor) -> Tensor:
         """A state as the network takes it."""
-        return inputs.narrowed(x, self.dtype, self.stepper.launcher.program.site) if x.is_floating_point() else x
+        return inputs.narrowed(x, self.dtype, self.solver.stepper.launcher.program.site) if x.is_floating_point() else x
 
     def result(self) -> Tensor:
-        site, mask = self.stepper.launcher.program.site, self.stepper.mask
+        site, mask = self.solver.stepper.launcher.program.site, self.solver.stepper.mask
         if (
             site.reserved
             and torch.isin(self.x if mask is None else self.x[mask], self.x.new_tensor(site.reserved)).any()

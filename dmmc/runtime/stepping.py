@@ -22,6 +22,18 @@ class Stepper:
     reference: Reference
     sites: tuple[int, ...]
     mask: Tensor | None
+    guide: Network | None = None  # a log-potential, log h, which multiplies φ
+
+    def output(self, network: Network, x: Tensor, t: Time) -> Tensor:
+        """What the step kernels read as "out"."""
+        if self.launcher.program.predict == "potential":
+            return self.derived_output(network, x, t)
+        return network.output(x, t)
+
+    def forward(self, x: Tensor, t: float, s: float, seed: Tensor) -> Tensor:
+        """The forward process, from x at the time s to the later t."""
+        given = {"xt": x, "mask": self.mask, "t": t, "s": s, "seed": seed}
+        return self.launcher("forward", self.sites, x.device, given, {"xs": (x.shape, x.dtype)})["xs"]
 
     def with_output(self, out: Tensor | None, x: Tensor, t: Time, s: Time, seed: Tensor) -> Tensor:
         given = {"out": out, "xt": x, "mask": self.mask, "t": t, "s": s, "seed": seed}
