@@ -13,6 +13,10 @@ from dmmc.ir.coupling import Coupling
 from dmmc.ir.kernel import Kernel
 from dmmc.ir.rates import DenseRates
 
+MOST_PAST_CALLS = 2
+# The deviation of the Gaussian data that solvers and their grids are exact for. Other scales only take more steps.
+TYPICAL_SCALE = 0.5
+
 
 @dataclass(frozen=True)
 class Site:
@@ -65,12 +69,29 @@ class Choices:
 class Pace:
     """The default time grid: steps are evenly spaced in `progress`, a rising function of `times`.
 
-    The last time is the start of sampling. If the first is not 0, one more step decodes from there.
+    The last time is the start of sampling. The last step goes to 0: from the first time if it `decodes_from_first`,
+    or else from one spacing above it.
     """
 
     times: tuple[float, ...]
     progress: tuple[float, ...]
     steps: int = 256
+    decodes_from_first: bool = False
+    ratios: tuple[float, ...] = ()  # of a Gaussian law's signal to its noise
+
+
+@dataclass(frozen=True)
+class Dial:
+    """A clock on which a diffusion's flow is smooth, for solvers to extrapolate on. `rates` are linear between `times`.
+
+    An output from later than `informed` says too little about the data to extrapolate from. `information` is a
+    Gaussian law's signal-to-noise ratio of variances.
+    """
+
+    times: tuple[float, ...]
+    rates: tuple[float, ...]
+    informed: float = math.inf
+    information: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +118,7 @@ class Program:
     by_site: dict[str, Any] = field(default_factory=dict)
     by_coordinate: tuple[str, ...] = ()  # the kernels whose row is one coordinate of a site
     solver: str = "euler"  # the best stochastic one
+    dial: Dial | None = None  # where the process only drifts and diffuses
 
     def reads(self, kernel: str, name: str) -> bool:
         """Whether a kernel needs this input. One that a declaration makes irrelevant has been folded away."""

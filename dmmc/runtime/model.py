@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -11,17 +13,22 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from dmmc.errors import Error
-from dmmc.ir.program import Program
-from dmmc.runtime import inputs, sampling, seeds, solvers
+from dmmc.ir.program import Pace, Program
+from dmmc.runtime import inputs, seeds
 from dmmc.runtime.auxiliary import Auxiliary
 from dmmc.runtime.dense.launcher import launcher_for
+from dmmc.runtime.grids import USUAL_SITES, time_grid, widened
 from dmmc.runtime.inputs import Time
+from dmmc.runtime.layout import checked_shape
 from dmmc.runtime.loss import LossCall, check_loss_options, draw_times, weighted
 from dmmc.runtime.network import Network
 from dmmc.runtime.objectives import Estimate
 from dmmc.runtime.reference import Reference
+from dmmc.runtime.sampling import Part, Request, Walk
 from dmmc.runtime.seeds import Generators
+from dmmc.runtime.solvers import available
 from dmmc.runtime.source import source
+from dmmc.runtime.steering import Steering
 from dmmc.runtime.stepping import Stepper
 
 
@@ -70,6 +77,11 @@ class Model(torch.nn.Module):
     def has_density(self) -> bool:
         """Whether `log_transition` and `integrand` apply."""
         return "log_transition" in self.program.kernels and not self._auxiliary.is_drawn
+
+    @property
+    def solvers(self) -> Any:
+        """The names of the solvers that apply, the default first."""
+        return sorted(available(self.program), key=lambda name: name != self.program.solver)
 
     def extra_repr(self) -> str:
         return f"{self.site.space}, predict={self.predict!r}, t_min={self.t_min:g}, backend={self.backend!r}"
@@ -134,14 +146,13 @@ class Model(torch.nn.Module):
             self._reference.calibration.observe(x0, shape, mask)
         return result
 
-    @torch.no_grad()
     def sample(
         self,
         net: Callable[..., Any],
-        shape: Sequence[int] | int,
+        shape: Any,
         *,
         steps: Any = None,
-        solver: str | None = None,
+        solver: Any = None,
         known: Any = None,
         mask: Any = None,
         generator: Generators = None,
@@ -149,51 +160,57 @@ class Model(torch.nn.Module):
         dtype: torch.dtype | None = None,
         progress: bool | None = None,
         net_kwargs: dict[str, Any] | None = None,
-    ) -> Tensor:
+        **steering: Any,
+    ) -> Any:
         """Samples of this `shape`, from the backward process.
 
         Args:
             steps: The number of network calls, the final decoding included, or their decreasing times.
-            solver: "euler", which repeats `step`.
+            solver: One of `solvers`. By default the first, which is the best stochastic one.
             known: The values of the sites where `mask` is false.
             device: By default the network's, or else that of `known`; likewise `dtype`.
             progress: Whether to show a progress bar.
+            steering: `corrector`, `inpaint`, `guidance` and `unconditional`, `potential`, `temperature`, `top_p`,
+                `top_k`, `start` and `start_time`, `ignores_time`.
         """
-        walk = self.begin(net, shape, known, mask, device, dtype, self.times(steps), generator, solver)
-        network = Network(net, self.site, net_kwargs, walk.dtype)
-        for step in sampling.counted(len(walk.seeds), bool(progress)):
-            walk.advance(network, step)
-        return walk.result()
+        given = (steps, solver, known, mask, generator, device, dtype, progress, net_kwargs)
+        with torch.no_grad():
+            walk = self._walk(Request(net, shape, Steering.of(steering), *given))
+            collections.deque(walk, maxlen=0)
+            return self._data_of(walk)
 
-    def begin(
-        self,
-        net: Any,
-        shape: Any,
-        known: Any,
-        mask: Any,
-        device: Any,
-        dtype: Any,
-        grid: list[float],
-        generator: Generators,
-        solver: str | None,
-    ) -> sampling.Walk:
+    @torch.no_grad()
+    def trajectory(self, net: Callable[..., Any], shape: Any, **options: Any) -> Iterator[tuple[Any, Any]]:
+        """Yields (t, x) from the first state to the samples, at t = 0. It takes the options of `sample`."""
+        named = {field.name: options.pop(field.name) for field in fields(Request) if field.name in options}
+        walk = self._walk(Request(net, shape, Steering.of(options), **named))
+        for t in walk:
+            yield t, self._data_of(walk)
+
+    def part(self, request: Request, pace: Pace, grid: list[float]) -> Part:
         """The start of `sample`, for a model that takes its steps beside others'."""
-        layout = sampling.layout_of(self.data_site, net, shape, known, mask, device, dtype)
-        if self.data_site is not self.site:
-            known = None if known is None else self._auxiliary.completed(layout.known, generator)  # type: ignore[arg-type]
-            layout = layout._replace(shape=(*layout.sites, self.site.d or 1), known=known)
-        drawn = seeds.draw(generator, layout.shape[0], layout.device, (3,))
-        wide = torch.promote_types(layout.dtype, torch.float32) if layout.dtype.is_floating_point else torch.int64
-        x = self._reference.draw(layout._replace(dtype=wide), grid[0], drawn[:3])
-        stepper = Stepper(self.launch, self._reference, layout.sites, layout.mask)
-        name = self.program.solver if solver is None else solver
-        method = solvers.chosen(name, self.program)(name, stepper, grid)
-        drawn = seeds.draw(generator, layout.shape[0], layout.device, (method.count(x),))
-        return sampling.Walk(method, self._auxiliary, layout.dtype, drawn.unbind(), x)
+        return Part(self._reference, self._auxiliary, request, pace, grid)
 
-    def times(self, steps: Any = None) -> list[float]:
-        """The falling times that `sample` would step through, down to 0, for a loop of your own around `step`."""
-        return sampling.time_grid(self.program, steps)
+    def _walk(self, request: Request) -> Walk:
+        pace = self.pace(request.shape)
+        part = self.part(request, pace, time_grid(pace, self.horizon, request.steps, request.steering.start_time))
+        return Walk({None: part}, lambda net, kwargs: {None: Network(net, self.site, kwargs, part.dtype)}, request)
+
+    def _data_of(self, walk: Walk) -> Any:
+        return walk.parts[None].data()
+
+    def times(self, steps: Any = None, shape: Any = None) -> list[float]:
+        """The falling times that `sample` steps through for this `shape`, down to 0. They also suit `step`."""
+        return time_grid(self.pace(shape), self.horizon, steps)
+
+    def pace(self, shape: Any = None) -> Pace:
+        """How steps are spread over time, for samples of this shape."""
+        return widened(self.program.pace, [(self.program.pace, self.sites_in(shape))])
+
+    def sites_in(self, shape: Any) -> int:
+        if shape is None:
+            return USUAL_SITES
+        return math.prod(inputs.site_shape(checked_shape(shape), self.data_site, "shape")[1:])
 
     def memory(self) -> float:
         """How far a site's law at the horizon is from the uncalibrated reference, in total variation."""

@@ -5,17 +5,20 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dmmc.errors import Error
-from dmmc.ir.program import Program
-from dmmc.runtime import inputs, sampling, seeds
+from dmmc.ir.program import Pace, Program
+from dmmc.runtime import inputs, seeds
+from dmmc.runtime.grids import time_grid, widened
 from dmmc.runtime.loss import check_loss_options, draw_times, weighted
 from dmmc.runtime.model import Model
 from dmmc.runtime.network import Member, Network
+from dmmc.runtime.sampling import Part, Request, Walk
 from dmmc.runtime.seeds import Generators
 
 Tensors = dict[str, Tensor]
@@ -34,12 +37,12 @@ class _Joint:
         return self.net({name: self.narrow(name, x) for name, x in state.items()}, t, **kwargs)
 
 
-class _Part(Member):
+class _Member(Member):
     def __init__(self, joint: _Joint, name: str, rows: slice | None = None, copies: int = 1) -> None:
         self._joint, self._name, self._rows, self._copies = joint, name, rows, copies
 
-    def enlarged(self, rows: slice, copies: int) -> _Part:
-        return _Part(self._joint, self._name, rows, copies)
+    def enlarged(self, rows: slice, copies: int) -> _Member:
+        return _Member(self._joint, self._name, rows, copies)
 
     def __call__(self, x: Tensor, t: Tensor, /, **kwargs: Any) -> Any:
         joint, name, state = self._joint, self._name, self._joint.state
@@ -83,6 +86,10 @@ class ProductModel(Model):
     def has_density(self) -> bool:
         return all(part.has_density for part in self.parts.values())
 
+    @property
+    def solvers(self) -> Any:
+        return {name: part.solvers for name, part in self.parts.items()}
+
     def extra_repr(self) -> str:
         return f"Product({', '.join(self.parts)}), t_min={self.t_min:g}"
 
@@ -121,38 +128,46 @@ class ProductModel(Model):
         options: dict[str, Any] = {"t": t, "generator": generator, "net_kwargs": net_kwargs}
         options |= {"weight": None if factor is None else lambda _: factor}
         options |= {"reduction": "none" if reduction == "none" else "sum"}
-        values = self._each(lambda n, part: part.loss(_Part(joint, n), data[n], mask=masks[n], xt=state[n], **options))
+        values = self._each(
+            lambda n, part: part.loss(_Member(joint, n), data[n], mask=masks[n], xt=state[n], **options)
+        )
         return values if reduction == "none" else sum(values.values())
 
-    @torch.no_grad()
-    def sample(
-        self,
-        net: Callable[..., Any],
-        shape: Any,
-        *,
-        steps: Any = None,
-        solver: str | None = None,
-        known: Any = None,
-        mask: Any = None,
-        generator: Generators = None,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-        progress: bool | None = None,
-        net_kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        """A dict of samples. A part in `known` that has no entry in `mask` is held wholly at its value."""
-        shapes, grid = self._split(shape, "shape"), self.times(steps)
-        knowns, masks = self._split(known, "known", optional=True), self._split(mask, "mask", optional=True)
-        masks = {name: False if own is None and knowns[name] is not None else own for name, own in masks.items()}
-        walks = self._each(
-            lambda n, part: part.begin(net, shapes[n], knowns[n], masks[n], device, dtype, grid, generator, solver)
+    def _walk(self, request: Request) -> Walk:
+        """A part in `known` that has no entry in `mask` is held wholly at its value."""
+        steering, pace = request.steering, self.pace(self._split(request.shape, "shape"))
+        grid = time_grid(pace, self.horizon, request.steps, steering.start_time)
+        own = {name: self._split(getattr(request, name), name, optional=True) for name in ("shape", "known", "mask")}
+        own["mask"] = {n: False if v is None and own["known"][n] is not None else v for n, v in own["mask"].items()}
+        by_part = request.solver is None or isinstance(request.solver, Mapping)
+        own["solver"] = self._split(
+            request.solver if by_part else dict.fromkeys(self.parts, request.solver), "solver", True
         )
-        self._require_one_batch({name: walk.x for name, walk in walks.items()}, "shape")
-        for step in sampling.counted(len(grid) - 1, bool(progress)):
-            joint = _Joint(net, {name: walk.x for name, walk in walks.items()}, lambda n, x: walks[n].narrowed(x))
-            for name, walk in walks.items():
-                walk.advance(Network(_Part(joint, name), self.parts[name].site, net_kwargs), step)
-        return {name: walk.result() for name, walk in walks.items()}
+        starts = self._split(steering.start, "start", optional=steering.start is None)
+
+        def begun(name: str, model: Model) -> Part:
+            changed = {argument: values[name] for argument, values in own.items()}
+            asked = replace(request, steering=replace(steering, start=starts[name]), **changed)
+            part = model.part(asked, model.pace(asked.shape), grid)
+            if not part.solver.follows_grid:
+                raise Error(f"solver={asked.solver!r} finds its own times, which the other parts cannot share.")
+            return part
+
+        def views(net: Any, kwargs: dict[str, Any]) -> dict[str, Network]:
+            joint = _Joint(net, {name: part.x for name, part in parts.items()}, lambda n, x: parts[n].narrowed(x))
+            return {name: Network(_Member(joint, name), model.site, kwargs) for name, model in self.parts.items()}
+
+        parts = self._each(begun)
+        self._require_one_batch({name: part.x for name, part in parts.items()}, "shape")
+        return Walk(parts, views, request)
+
+    def _data_of(self, walk: Walk) -> Any:
+        return {name: part.data() for name, part in walk.parts.items()}
+
+    def pace(self, shape: Any = None) -> Pace:
+        shapes = self._split(shape, "shape", optional=shape is None)
+        sites = self._each(lambda name, part: part.sites_in(shapes[name]))
+        return widened(self.program.pace, [(part.program.pace, sites[name]) for name, part in self.parts.items()])
 
     def memory(self) -> float:
         return max(part.memory() for part in self.parts.values())
@@ -191,7 +206,7 @@ class ProductModel(Model):
             return self._split(out, "out")
         joint, found = _Joint(out, state), {}
         for name, part in self.parts.items():
-            member, time = _Part(joint, name), inputs.per_sample(t, len(state[name]), "t")
+            member, time = _Member(joint, name), inputs.per_sample(t, len(state[name]), "t")
             direct = part.predict != "potential"
             found[name] = Network(member, part.site, None).output(state[name], time) if direct else member
         return found

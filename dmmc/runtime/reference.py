@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from dmmc.runtime.bulk import bulk_inputs, bulk_of
 from dmmc.runtime.calibration import Calibration
 from dmmc.runtime.dense.launcher import DenseLauncher
 from dmmc.runtime.launch import Launcher
+from dmmc.runtime.layout import Layout
 
 MOST_MEMORY = 0.02
 _CPU = torch.device("cpu")
@@ -24,23 +25,16 @@ _MEMORY_DRAWS, _MEMORY_BINS = 2**18, 16
 _BULK_DRAWS, _BULK_TIMES = 512, np.linspace(0, 1, 13) ** 2
 
 
-class Layout(NamedTuple):
-    """States of `shape`, whose sites have the shape `sites`. Where `mask` is false they are those of `known`."""
-
-    shape: tuple[int, ...]
-    sites: tuple[int, ...]
-    device: torch.device
-    dtype: torch.dtype
-    known: Tensor | None = None
-    mask: Tensor | None = None
-
-
 class Reference:
     def __init__(self, launcher: Launcher, law: Distribution | None) -> None:
         self._launcher, self._program, self._site = launcher, launcher.program, launcher.program.site
         self.law, self.calibration = law, Calibration(launcher)
         self._memories: dict[float, float] = {}
         self._bulk: tuple[Any, np.ndarray] | None = None
+
+    @property
+    def launcher(self) -> Launcher:
+        return self._launcher
 
     def draw(self, layout: Layout, time: float, seed: Tensor) -> Tensor:
         """States at `time`. `seed` holds three seeds."""
@@ -87,10 +81,7 @@ class Reference:
             inside = inside.all(-1) & ((x.sum(-1) - 1).abs() < 1e-4)
         if not inside.all():
             raise Error(f"reference drew {x[~inside][0].tolist()}, outside {site.space}. Give a law on that space.")
-        x = x.to(layout.dtype).to(layout.device)
-        if layout.mask is None or layout.known is None:
-            return x
-        return torch.where(layout.mask if site.d is None else layout.mask[..., None], x, layout.known.to(x.dtype))
+        return layout.with_known(x.to(layout.dtype).to(layout.device))
 
     def _forward(
         self, layout: Layout, origin: Tensor | None, time: float, seed: Tensor, backend: str | None = None

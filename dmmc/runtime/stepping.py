@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,14 +28,27 @@ class Stepper:
 
     def output(self, network: Network, x: Tensor, t: Time) -> Tensor:
         """What the step kernels read as "out"."""
-        if self.launcher.program.predict == "potential":
+        program = self.launcher.program
+        if program.predict == "potential":
             return self.derived_output(network, x, t)
-        return network.output(x, t)
+        out = network.output(x, t)
+        if self.guide is None or program.site.states:
+            return out
+        tilt = self.guide.score(x, t, of_potential=True)
+        if program.predict == "score":
+            return out + tilt
+        return self.launch("tilted", x, t, None, {"out": out, "tilt": tilt}, ("tilted",))["tilted"]
+
+    def launch(
+        self, kernel: str, x: Tensor, t: Time, s: Time | None, given: dict[str, Any], outputs: Iterable[str] = ("xs",)
+    ) -> dict[str, Tensor]:
+        """A kernel whose `outputs` are shaped like the state."""
+        given = given | {"xt": x, "mask": self.mask, "t": t, "s": s}
+        return self.launcher(kernel, self.sites, x.device, given, dict.fromkeys(outputs, (x.shape, x.dtype)))
 
     def forward(self, x: Tensor, t: float, s: float, seed: Tensor) -> Tensor:
         """The forward process, from x at the time s to the later t."""
-        given = {"xt": x, "mask": self.mask, "t": t, "s": s, "seed": seed}
-        return self.launcher("forward", self.sites, x.device, given, {"xs": (x.shape, x.dtype)})["xs"]
+        return self.launch("forward", x, t, s, {"seed": seed})["xs"]
 
     def with_output(self, out: Tensor | None, x: Tensor, t: Time, s: Time, seed: Tensor) -> Tensor:
         given = {"out": out, "xt": x, "mask": self.mask, "t": t, "s": s, "seed": seed}
@@ -42,7 +57,7 @@ class Stepper:
     def with_network(self, network: Network, x: Tensor, t: Time, s: Time, seed: Tensor) -> Tensor:
         program = self.launcher.program
         if program.predict != "potential":
-            return self.with_output(network.output(x, t), x, t, s, seed)
+            return self.with_output(self.output(network, x, t), x, t, s, seed)
         if not x.numel():
             return x
         if "pick" in program.kernels:

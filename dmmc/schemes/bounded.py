@@ -11,13 +11,13 @@ import sympy as sp
 from dmmc.ir import functions as fn
 from dmmc.ir.gradient import gradient
 from dmmc.ir.kernel import Check, Kernel, Output
-from dmmc.ir.matrix import Vector, half_square
+from dmmc.ir.matrix import Vector, half_square, minus
 from dmmc.ir.nodes import Dice, Node, lift, named, table
 from dmmc.ir.program import Site
 from dmmc.ir.rounds import Rounds
 from dmmc.language.symbols import with_values
 from dmmc.laws.bounded import BoundedLaw
-from dmmc.lower.flow import LoweredFlow
+from dmmc.lower.flow import Instant, LoweredFlow
 from dmmc.schemes.common import MASK, Clock, loss_outputs, row_output
 from dmmc.schemes.dynamics import select
 from dmmc.schemes.sites import Sites
@@ -48,8 +48,8 @@ class BoundedScheme(abc.ABC):
         self.now, self.then = self.flow.at(self.clock.t), self.flow.at(self.clock.s)
 
     @abc.abstractmethod
-    def noised(self, x0: Vector, dice: Dice) -> Drawn:
-        """x_t."""
+    def noised(self, x0: Vector, passage: Instant, dice: Dice) -> Drawn:
+        """The state after a stretch of time with these moments."""
 
     @abc.abstractmethod
     def stepped(self, x: Vector, score: Vector, dice: Dice) -> Drawn:
@@ -60,7 +60,12 @@ class BoundedScheme(abc.ABC):
 
     def kernels(self) -> list[Kernel]:
         density = self.density(self.sites.load("xt"), self.sites.load("x0"))
-        return [self._corrupt(), self._step(), *([] if density is None else self._with_density(density))]
+        return [
+            self._corrupt(),
+            self._forward(),
+            self._step(),
+            *([] if density is None else self._with_density(density)),
+        ]
 
     def slopes(self, value: Node) -> Vector:
         """The gradient in x_t."""
@@ -73,12 +78,21 @@ class BoundedScheme(abc.ABC):
 
     def _corrupt(self) -> Kernel:
         sites, x0 = self.sites, self.sites.load("x0")
-        state, rounds = self.noised(x0, Dice())
+        state, rounds = self.noised(x0, self.now, Dice())
         xt = select(self.clock.t > 0, sites.off_walls(state), x0)
         checks = (*self.clock.from_zero, sites.inside("x0"), sites.noised_fits(xt))
         return self._kernel(
             "corrupt", "Draws x_t from its transition law.", (row_output("xt", xt, x0),), checks, rounds=rounds
         )
+
+    def _forward(self) -> Kernel:
+        sites, x, now, then = self.sites, self.sites.load("xt"), self.now, self.then
+        carry = self.flow.between(self.clock.t, self.clock.s)[0]
+        shift, covariance = minus(now.shift, carry(then.shift)), now.covariance - carry @ then.covariance @ carry.T
+        state, rounds = self.noised(x, now._replace(signal=carry, shift=shift, covariance=covariance), Dice())
+        xs = sites.off_walls(state)
+        checks = (*self.clock.backward, sites.inside("xt"), sites.noised_fits(xs))
+        return self._kernel("forward", "The forward process from s to t.", (row_output("xs", xs, x),), checks, rounds)
 
     def _step(self) -> Kernel:
         sites, x = self.sites, self.sites.load("xt")

@@ -161,6 +161,14 @@ class Dynamics:
         ]
         return sp.Max(*rows, evaluate=False).replace(sp.DiracDelta, lambda *_: sp.S.Zero)
 
+    @functools.cached_property
+    def is_superlinear(self) -> bool:
+        near, far = (
+            self.typical(self.stiffness.xreplace({x: sp.Float(scale) * x for x in self.xs}), self.end_time / 2)
+            for scale in (10, 1000)
+        )
+        return not self.space.is_bounded and not far <= 4 * near + 1e-6
+
     def stepped(self, x: Vector, increments: Vector, noise: Matrix) -> Vector:
         """Moves by `increments` in the step coordinates. A step through a wall is mirrored back.
 

@@ -11,11 +11,14 @@ from dmmc.ir.program import Program, Site
 from dmmc.laws.gaussian import GaussianLaw
 from dmmc.lower.expressions import NotLowerable
 from dmmc.schemes import gaussian_times as timing
-from dmmc.schemes.gaussian import GaussianScheme
+from dmmc.schemes.gaussian_solvers import GaussianSolvers
 from dmmc.schemes.predictions import PREDICTIONS
-from dmmc.schemes.times import first_time, mesh
+from dmmc.schemes.times import FAINTEST_SIGNAL, first_time, mesh
+from dmmc.schemes.turning import Turning, turned
 
 MAX_COUPLED = 8
+# Where one direction keeps this much more signal than another, a prediction of z₀ has no digits left for both.
+_MOST_UNEVEN = 1e3
 
 
 def checked_prediction(predict: str | None, independent: bool, t_min: float | None) -> str:
@@ -42,7 +45,7 @@ def gaussian_program(law: GaussianLaw, site: Site, predict: str | None, t_min: f
             "if the drift and the diffusion are each a constant matrix times one scalar schedule."
         )
     try:
-        scheme = GaussianScheme(law, site, predict)
+        scheme = GaussianSolvers(law, site, predict)
         kernels = scheme.kernels()
     except NotLowerable as error:
         raise Error(f"The change of variable uses {error}, which cannot be compiled.") from None
@@ -75,5 +78,10 @@ def gaussian_program(law: GaussianLaw, site: Site, predict: str | None, t_min: f
     # The signal-to-noise ratio of each principal direction, which falls with time.
     whitened = np.linalg.solve(np.linalg.cholesky(at("covariance", times)), at("signal", times))
     ratios = -np.sort(-np.linalg.svd(whitened, compute_uv=False).reshape(len(times), -1))
-    program = timing.program(site, predict, kernels, times, ratios, law.flow.end_time, singular)
+    signals = np.linalg.svd(at("signal", times[ratios[:, 0] >= min(FAINTEST_SIGNAL, ratios[0, 0])]), compute_uv=False)
+    is_even = bool((signals.max(axis=(1, 2)) <= _MOST_UNEVEN * signals.min(axis=(1, 2))).all())
+    angle = np.max([0 * times if independent else turned(case, times) for case in scheme.flow.cases], axis=0)
+    tabulated = not (independent or scheme.flow.by_site)
+    kernels += scheme.solver_kernels(is_even, Turning(scheme.flow.numbers, times) if tabulated else None)
+    program = timing.program(site, predict, kernels, times, ratios, law.flow.end_time, singular, angle)
     return replace(program, by_site=scheme.flow.by_site)

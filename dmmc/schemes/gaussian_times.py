@@ -9,10 +9,14 @@ import numpy as np
 
 from dmmc.errors import Error
 from dmmc.ir.kernel import Kernel
-from dmmc.ir.program import Pace, Program, Site
-from dmmc.schemes.times import FAINTEST_SIGNAL, time_kernel
+from dmmc.ir.program import TYPICAL_SCALE, Dial, Pace, Program, Site
+from dmmc.schemes.times import FAINTEST_SIGNAL, dial, time_kernel
 
 _FIRST_NOISE = 2e-3
+# Below this share of signal even float64 rounds a prediction of the data out of the flow.
+_FAINTEST_DATA = 1e-9
+# The progress that a radian of turning counts for. All else comes to about 5.
+_TURNING = 0.3
 
 NO_DENSITY = partial(
     Error,
@@ -39,28 +43,56 @@ def is_full_rank(matrices: np.ndarray) -> np.ndarray:
 
 
 def program(
-    site: Site, predict: str, kernels: list[Kernel], times: np.ndarray, ratios: np.ndarray, end: float, singular: bool
+    site: Site,
+    predict: str,
+    kernels: list[Kernel],
+    times: np.ndarray,
+    ratios: np.ndarray,
+    end: float,
+    singular: bool,
+    turned: np.ndarray,
 ) -> Program:
-    """`times` start at t_min. `ratios` has a column per principal direction, the clearest first."""
+    """`times` start at t_min. `ratios` has a column per principal direction, the clearest first.
+
+    `turned` is the angle through which the flow has turned the axes by each time.
+    """
     t_min = float(times[0])
     ratios = np.maximum(ratios, 1e-12 * ratios[:, :1] + 1e-300)
     # The loss per unit of log-ratio is about 1 where the signal dominates, and for a good network small elsewhere.
     effort = -(0.25 * np.log(ratios) + 0.75 * np.log(np.hypot(1, ratios))).sum(axis=1)
     named = {kernel.name: kernel for kernel in (*kernels, time_kernel(times, effort, t_min))}
+
+    def last_above(least: float) -> int:
+        return max(1, int(np.count_nonzero(ratios[:, 0] >= least)) - 1)
+
+    tells_of_data = predict in ("data", "velocity") or (predict == "flow" and singular)
+    informed = float(times[last_above(_FAINTEST_DATA if tells_of_data else FAINTEST_SIGNAL)])
     if singular:
-        last = max(1, int(np.count_nonzero(ratios[:, 0] >= FAINTEST_SIGNAL)) - 1)
-        times, ratios = times[: last + 1].copy(), ratios[: last + 1]
-        times[-1] = end if predict in ("data", "velocity") else times[-1]
+        last = last_above(FAINTEST_SIGNAL)
+        times, ratios, turned = times[: last + 1].copy(), ratios[: last + 1], turned[: last + 1]
+        informed = math.inf if tells_of_data else informed
+    clock = _dial(times, ratios, informed)
+    if singular and predict in ("data", "velocity"):
+        times[-1] = end
     # The total variation between the laws from z₀ = 0 and from the worst z₀ within 1 of it.
     memory = tuple(math.erf(ratio / math.sqrt(8)) for ratio in ratios[:, 0])
-    return Program(site, predict, end, t_min, named, _pace(times, ratios), memory)
+    return Program(
+        site, predict, end, t_min, named, _pace(times, ratios, turned), memory, solver="multistep", dial=clock
+    )
 
 
-def _pace(times: np.ndarray, ratios: np.ndarray) -> Pace:
-    # Steps crowd where data of unit scale has its detail; the logarithm still resolves every other scale.
-    need = 0.5 * ratios / (1 + ratios) ** 1.5 + 0.1 / (1 + ratios) + 0.02
+def _dial(times: np.ndarray, ratios: np.ndarray, informed: float) -> Dial:
+    """The angle between typical data and its noised state."""
+    squares = (TYPICAL_SCALE * ratios) ** 2
+    signal, noise = (squares / (1 + squares)).mean(axis=1), (1 / (1 + squares)).mean(axis=1)
+    return dial(times, -np.arctan2(np.sqrt(signal), np.sqrt(noise)), informed, signal / noise)
+
+
+def _pace(times: np.ndarray, ratios: np.ndarray, turned: np.ndarray) -> Pace:
+    # Steps crowd where typical data has its detail; the logarithm still resolves every other scale.
+    need = ratios / (1 + TYPICAL_SCALE * ratios) ** 1.7 + 0.04
     # The error of a step in one direction spills into the fainter ones, whose detail is still being drawn.
     need = np.maximum.accumulate(need[:, ::-1], axis=1)[:, ::-1]
-    strides = ((need[1:] + need[:-1]) / 2 * np.maximum(-np.diff(np.log(ratios), axis=0), 0)).sum(axis=1)
-    progress = np.append(0, np.cumsum(strides)) + 1e-6 * times / times[-1]
-    return Pace(tuple(times.tolist()), tuple(progress.tolist()))
+    strides = ((need[1:] + need[:-1]) / 2 * np.maximum(-np.diff(np.log(ratios), axis=0), 0)).mean(axis=1)
+    progress = np.append(0, np.cumsum(strides)) + _TURNING * turned + 1e-6 * times / times[-1]
+    return Pace(tuple(times.tolist()), tuple(progress.tolist()), ratios=tuple(ratios[:, 0].tolist()))

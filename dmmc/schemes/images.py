@@ -9,6 +9,7 @@ from dmmc.ir.matrix import Vector
 from dmmc.ir.nodes import Dice, Node, named
 from dmmc.ir.program import Site
 from dmmc.laws.images import ImagesLaw
+from dmmc.lower.flow import Instant
 from dmmc.schemes.bounded import BoundedScheme, Density, Drawn, held, numbers
 
 # Variances, in squared periods. At the first, five images and three harmonics both leave out under 1e-13.
@@ -23,8 +24,8 @@ class ImagesScheme(BoundedScheme):
         (self.period,) = held("period", numbers([law.period]))
         self.variances = tuple(named("variance", entry) for entry in self.now.covariance.pivots())
 
-    def noised(self, x0: Vector, dice: Dice) -> Drawn:
-        parts = zip(x0, self.now.shift, self.variances, strict=True)
+    def noised(self, x0: Vector, passage: Instant, dice: Dice) -> Drawn:
+        parts = zip(x0, passage.shift, passage.covariance.pivots(), strict=True)
         return Drawn(self.sites.wrapped(tuple(x + shift + self._noise(variance, dice) for x, shift, variance in parts)))
 
     def stepped(self, x: Vector, score: Vector, dice: Dice) -> Drawn:

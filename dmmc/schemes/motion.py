@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sympy as sp
-
 from dmmc.ir import functions as fn
 from dmmc.ir.gradient import gradient
 from dmmc.ir.kernel import Kernel
@@ -79,9 +77,7 @@ def motion_step(dynamics: Dynamics) -> Kernel:
     reversed_drift = [dynamics.divergence(dynamics.diffusion.row(i)) - dynamics.drift[i] for i in range(size)]
     pull = noise(Matrix.diagonal(values.each(dynamics.stretches))(sites.load("out")))
     moves = tuple(step * entry for entry in plus(values.each(dynamics.in_step_coordinates(reversed_drift)), pull))
-    if is_superlinear(dynamics):
-        reaches = (1 + fn.sqrt(abs(a)) + 4 * fn.sqrt(step * b) for a, b in zip(x, noise.pivots(), strict=True))
-        moves = tuple(map(_tamed, moves, reaches))
+    moves = tamed(dynamics, moves, step, noise)
     spread = named("spread", fn.where(clock.s > 0, fn.sqrt(step), 0.0))
     xs = dynamics.stepped(
         x, plus(moves, (spread * entry for entry in noise.cholesky()(tuple(dice.normal() for _ in x)))), noise
@@ -96,14 +92,11 @@ def motion_step(dynamics: Dynamics) -> Kernel:
     )
 
 
-def is_superlinear(dynamics: Dynamics) -> bool:
-    near, far = (
-        dynamics.typical(
-            dynamics.stiffness.xreplace({x: sp.Float(scale) * x for x in dynamics.xs}), dynamics.end_time / 2
-        )
-        for scale in (10, 1000)
-    )
-    return not dynamics.space.is_bounded and not far <= 4 * near + 1e-6
+def tamed(dynamics: Dynamics, moves: Vector, step: Node, noise: Matrix) -> Vector:
+    if not dynamics.is_superlinear:
+        return moves
+    sizes = zip(dynamics.sites.load("xt"), noise.pivots(), strict=True)
+    return tuple(map(_tamed, moves, (1 + fn.sqrt(abs(x)) + 4 * fn.sqrt(step * variance) for x, variance in sizes)))
 
 
 def _tamed(move: Node, reach: Node) -> Node:

@@ -55,17 +55,22 @@ def _velocity(now: Instant, factor: Matrix) -> Prediction:
     return Prediction(Linear(-sine, cosine), Linear(sine @ unit, cosine), Linear(cosine @ unit, -sine))
 
 
-def _flow(now: Instant, factor: Matrix) -> Prediction:
-    """Φ′z₀ + L′ε = Ay + L M ε. Differentiating Σ = LLᵀ, with L′ lower triangular, gives M."""
+def mixing(now: Instant, factor: Matrix) -> Matrix:
+    """The M in L′ = AL + LM. Differentiating a covariance LLᵀ, with L′ lower triangular, gives it."""
     whiten = factor.inverse()
     drift, noise = whiten @ now.slope @ factor, whiten @ now.noise @ whiten.T
-    mixing = Matrix(
+    return Matrix(
         factor.size,
         lambda i, j: 0.5 * noise[i, i] if i == j else -drift[i, j] if i < j else noise[i, j] + drift[j, i],
     )
-    unmix = mixing.inverse() @ whiten
+
+
+def _flow(now: Instant, factor: Matrix) -> Prediction:
+    """Φ′z₀ + L′ε = Ay + LMε."""
+    mix = mixing(now, factor)
+    unmix = mix.inverse() @ factor.inverse()
     return Prediction(
-        Linear(now.slope @ now.signal, now.slope @ factor + factor @ mixing),
+        Linear(now.slope @ now.signal, now.slope @ factor + factor @ mix),
         Linear(-unmix @ now.slope, unmix),
     )
 

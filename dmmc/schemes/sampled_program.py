@@ -13,7 +13,7 @@ from dmmc.ir import functions as fn
 from dmmc.ir.kernel import Kernel
 from dmmc.ir.nodes import Buffer, Dice, Level, lift
 from dmmc.ir.ops import Kind
-from dmmc.ir.program import Choices, Pace, Program, Site
+from dmmc.ir.program import Choices, Dial, Pace, Program, Site
 from dmmc.language.probing import refuse_where
 from dmmc.laws.bounded import BoundedLaw
 from dmmc.laws.images import ImagesLaw
@@ -29,16 +29,19 @@ from dmmc.schemes.declared import declared_kernels
 from dmmc.schemes.dynamics import Dynamics, select
 from dmmc.schemes.images import ImagesScheme
 from dmmc.schemes.levy import levy_noising
-from dmmc.schemes.motion import is_superlinear, motion_loss, motion_step, sampling_cutoff, training_cutoff
+from dmmc.schemes.motion import motion_loss, motion_step, sampling_cutoff, training_cutoff
+from dmmc.schemes.motion_solvers import motion_flow, motion_forward
 from dmmc.schemes.proposals import Proposals
 from dmmc.schemes.simulation import simulated_noising
 from dmmc.schemes.square_root import SquareRootScheme
-from dmmc.schemes.times import first_time, mesh, time_kernel
+from dmmc.schemes.times import dial, first_time, mesh, time_kernel
 from dmmc.schemes.weighted import jump_loss, jump_pick
 from dmmc.schemes.wright_fisher import JacobiScheme, WrightFisherScheme
 
 _FIRST_NOISE, _FIRST_JUMPS = 3e-3, 1e-3
 _FULL_VARIANCE = 4
+# By here a thousandth of the slowest wave is left, and a network's errors outweigh its flow.
+_UNIFORM_VARIANCE = 22
 _STEPS_PER_PROGRESS, _MOST_STEPS = 64, 2**14
 _SCHEMES: dict[type, Callable[..., BoundedScheme]] = {
     ImagesLaw: ImagesScheme,
@@ -74,6 +77,8 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
     if dynamics.moves:
         kernels += [motion_loss(dynamics)] if objective != "incoming" else []
         kernels += [] if exact else [motion_step(dynamics)]
+    if not has_jumps:
+        kernels += [motion_flow(dynamics), *([] if exact else [motion_forward(dynamics)])]
     if has_jumps:
         proposals, clock = Proposals(dynamics), dynamics.clock
         propose = proposals.kernel(
@@ -88,7 +93,7 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
             jump_loss(objective, endless=bool(law.jumps.singulars), symmetric=outgoing == incoming),
             jump_pick(dynamics.sites, clock, choices.proposals),
         ]
-    t_min, pace, timing = _times(dynamics, choices.t_min, isinstance(law, ImagesLaw))
+    t_min, pace, timing, clock_face = _times(dynamics, choices.t_min, isinstance(law, ImagesLaw))
     named = {kernel.name: kernel for kernel in (*kernels, *own, timing)}
     return Program(
         site,
@@ -100,8 +105,10 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
         (),
         objective,
         choices.proposals,
-        is_superlinear(dynamics),
+        dynamics.is_superlinear,
         by_coordinate=by_coordinate,
+        solver="euler" if has_jumps else "multistep",
+        dial=None if has_jumps else clock_face,
     )
 
 
@@ -166,7 +173,7 @@ def _sketch_kernels(dynamics: Dynamics, stationary: Stationary | None) -> list[K
     ]
 
 
-def _times(dynamics: Dynamics, t_min: float | None, saturates: bool) -> tuple[float, Pace, Kernel]:
+def _times(dynamics: Dynamics, t_min: float | None, saturates: bool) -> tuple[float, Pace, Kernel, Dial]:
     """Both choices follow how far a typical site has spread, and how many jumps and relaxations it has been through."""
     times = mesh(dynamics.end_time, dynamics.singular)
     times = times[times <= dynamics.clock.last_time]
@@ -180,6 +187,7 @@ def _times(dynamics: Dynamics, t_min: float | None, saturates: bool) -> tuple[fl
         unit = (site.period / 2 or site.upper - site.lower) / 4  # about the spread of data
     declared = [dynamics.declared.diffusion[i, i] / stretch**2 for i, stretch in enumerate(dynamics.stretches)]
     variance = np.max([so_far(entry) for entry in declared], axis=0) / unit**2
+    unsettled = variance <= (_UNIFORM_VARIANCE if saturates else np.inf)
     if saturates:
         # Once a law is uniform, more noise changes nothing.
         variance = -_FULL_VARIANCE * np.expm1(-variance / _FULL_VARIANCE)
@@ -206,4 +214,7 @@ def _times(dynamics: Dynamics, t_min: float | None, saturates: bool) -> tuple[fl
     kept = np.append(t_min, times[times > t_min])
     progress = np.interp(kept, times, progress)
     steps = int(np.clip(_STEPS_PER_PROGRESS * (progress[-1] - progress[0]), Pace.steps, _MOST_STEPS))
-    return t_min, Pace(tuple(kept.tolist()), tuple(progress.tolist()), steps), timing
+    pace = Pace(tuple(kept.tolist()), tuple(progress.tolist()), steps, decodes_from_first=bool(jumps.components))
+    unsettled &= times > t_min / 2
+    clock_face = dial(times[unsettled], (np.arcsinh(2 * age) / 2 + 0.1 * relaxed)[unsettled])
+    return t_min, pace, timing, replace(clock_face, informed=clock_face.times[-1] if saturates else np.inf)

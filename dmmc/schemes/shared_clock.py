@@ -29,6 +29,7 @@ def shared_clock(programs: Sequence[Program]) -> Program:
     progress = 1e-6 * grid / last
     for pace in paces:
         progress += np.interp(grid, pace.times, pace.progress) / (pace.progress[-1] - pace.progress[0])
-    pace = Pace(tuple(grid.tolist()), tuple(progress.tolist()), max(pace.steps for pace in paces))
+    decodes = any(pace.decodes_from_first for pace in paces)
+    pace = Pace(tuple(grid.tolist()), tuple(progress.tolist()), max(pace.steps for pace in paces), decodes)
     kernels = {"times": time_kernel(times, np.asarray(effort), t_min)}
     return Program(Site("Product"), "", programs[0].horizon, t_min, kernels, pace, ())

@@ -62,6 +62,14 @@ class Sites:
             "its dtype. Check the network, and that `predict` names what it returns.",
         )
 
+    def moved_fits(self, xs: Vector) -> Check:
+        """For a kernel that some launches give no output to."""
+        message = (
+            "From {value} {place} a step leads to a state that is not finite, or is past the range of its dtype. Check "
+            "the network's output, and that `predict` names what it returns."
+        )
+        return on_modelled_sites(self.contains(xs), "xt", message)
+
     def off_walls(self, x: Vector) -> Vector:
         """A state that would round onto a wall, where a score can be infinite, rounds to the inside instead."""
         site = self.site

@@ -8,6 +8,7 @@ from dmmc.ir.nodes import Dice, named
 from dmmc.ir.program import Site
 from dmmc.laws.square_root import SquareRootLaw
 from dmmc.lower.bessel import log_bessel
+from dmmc.lower.flow import Instant
 from dmmc.schemes.bounded import BoundedScheme, Density, Drawn, held, numbers, pulled
 from dmmc.schemes.common import MASK
 from dmmc.schemes.dynamics import select
@@ -24,8 +25,8 @@ class SquareRootScheme(BoundedScheme):
         self.shapes = held("shapes", numbers(law.shapes))
         self.scales = tuple(named("scale", entry) for entry in self.now.shift)
 
-    def noised(self, x0: Vector, dice: Dice) -> Drawn:
-        return self._spread(self.now.signal(x0), self.scales, dice)
+    def noised(self, x0: Vector, passage: Instant, dice: Dice) -> Drawn:
+        return self._spread(passage.signal(x0), passage.shift, dice)
 
     def stepped(self, x: Vector, score: Vector, dice: Dice) -> Drawn:
         """The bridge of a Gaussian whose squared length is x. It is exact at the wall, and in the stationary law."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from dmmc.errors import Error
@@ -9,6 +11,7 @@ from dmmc.ir import functions as fn
 from dmmc.ir.kernel import Kernel
 from dmmc.ir.nodes import ROW, SEED, Buffer, Level, named, table
 from dmmc.ir.ops import Kind
+from dmmc.ir.program import Dial
 from dmmc.schemes.common import row_output
 
 _QUANTILES = 256
@@ -33,6 +36,17 @@ def first_time(times: np.ndarray, reached: np.ndarray, t_min: float | None) -> f
     if not 0 <= t_min < times[-1]:
         raise Error(f"t_min must lie between 0 and the horizon, {times[-1]:.4g}, not at {t_min}.")
     return t_min
+
+
+def dial(times: np.ndarray, readings: np.ndarray, informed: float = np.inf, information: Any = ()) -> Dial:
+    """The clock with these `readings`. Before the first time it runs as √t, which a noise's deviation does."""
+    rates = np.maximum(np.gradient(readings, times, edge_order=min(2, len(times) - 1)), 1e-12 / times[-1])
+    shares = np.append(0, np.geomspace(1e-12, 1, 400)[:-1])
+    early = np.maximum(shares, shares[1])
+    if len(information):
+        information = np.minimum.accumulate(np.append(information[0] / early, information))
+    times, rates = np.append(times[0] * shares, times), np.append(rates[0] / np.sqrt(early), rates)
+    return Dial(tuple(times.tolist()), tuple(rates.tolist()), informed, tuple(map(float, information)))
 
 
 def time_kernel(times: np.ndarray, effort: np.ndarray, t_min: float) -> Kernel:

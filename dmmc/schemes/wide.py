@@ -47,7 +47,8 @@ def wide_program(law: WideGaussianLaw, site: Site, predict: str | None, t_min: f
     kernels = _coordinate_kernels(law, site, clock) + ([_moments(scalar, clock), _energy()] if scalar else [])
     forcing = np.array(list(law.forcing.values())).reshape(-1, len(law.noise))
     coupling = Coupling(law.noise, forcing, series.series() if series else None, predict, clock.last_time, singular)
-    return replace(timing.program(site, predict, kernels, times, ratios, law.end_time, singular), coupling=coupling)
+    program = timing.program(site, predict, kernels, times, ratios, law.end_time, singular, 0 * times)
+    return replace(program, coupling=coupling)
 
 
 def density_free(program: Program) -> Kernel:

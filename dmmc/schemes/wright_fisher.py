@@ -11,6 +11,7 @@ from dmmc.ir.matrix import Vector
 from dmmc.ir.nodes import Dice, lift, named
 from dmmc.ir.program import Site
 from dmmc.laws.wright_fisher import JacobiLaw, WrightFisherLaw
+from dmmc.lower.flow import Instant
 from dmmc.lower.functions import FUNCTIONS
 from dmmc.lower.lineages import lineages
 from dmmc.schemes.bounded import BoundedScheme, Density, Drawn, held, numbers, pulled
@@ -40,10 +41,12 @@ class WrightFisherScheme(BoundedScheme):
     def state(self, groups: Sequence[Vector]) -> Vector:
         return groups[0]
 
-    def noised(self, x0: Vector, dice: Dice) -> Drawn:
+    def noised(self, x0: Vector, passage: Instant, dice: Dice) -> Drawn:
         loops = [
             dirichlet_mixture(weights, lineages(sum(values), fn.maximum(tau, _EARLIEST), dice), shares, dice)
-            for weights, values, tau, shares in zip(self.weights, self.values, self.taus, self.groups(x0), strict=True)
+            for weights, values, tau, shares in zip(
+                self.weights, self.values, passage.shift, self.groups(x0), strict=True
+            )
         ]
         rounds, logs = together(loops, MASK & (self.clock.t > 0) & self.sites.contains(x0))
         return Drawn(self.state([normalised(group) for group in logs]), rounds)

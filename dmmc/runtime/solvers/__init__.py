@@ -7,14 +7,15 @@ from typing import Any
 from dmmc.errors import Error
 from dmmc.ir.program import Program
 from dmmc.runtime.solvers.base import Euler, Solver
+from dmmc.runtime.solvers.diffusions import Exponential, Flow, Splitting
 
-_SOLVERS: tuple[type[Solver], ...] = (Euler,)
+_SOLVERS: tuple[type[Solver], ...] = (Euler, Exponential, Splitting, Flow)
 _NO_FLOW = "a probability flow carries the law of a diffusion alone, and this process jumps"
 # Each name, and why a process may lack it.
 _NAMES = {
     "euler": "",
     "multistep": "it is not derived for this kind of process",
-    "multistep3": "it needs a Gaussian law",
+    "multistep3": "it needs a Gaussian law whose signal fades at a like speed in every direction",
     "trapezoidal": "it is not derived for this kind of process",
     "ode": _NO_FLOW,
     "ode1": _NO_FLOW,
@@ -27,6 +28,10 @@ _NAMES = {
 
 def available(program: Program) -> list[str]:
     return [name for name in _NAMES if any(solver.serves(name, program) for solver in _SOLVERS)]
+
+
+def is_masking(program: Program) -> bool:
+    return "first_hitting" in available(program)
 
 
 def chosen(name: Any, program: Program) -> type[Solver]:

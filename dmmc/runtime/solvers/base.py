@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from torch import Tensor
 
-from dmmc.ir.program import Program
+from dmmc.ir.program import Pace, Program
 from dmmc.runtime.network import Network
 from dmmc.runtime.stepping import Stepper
 
@@ -16,8 +18,10 @@ class Solver:
     orders come from what earlier calls returned. A corrector may move the state between two steps.
     """
 
-    def __init__(self, name: str, stepper: Stepper, grid: list[float]) -> None:
-        self.name, self.stepper, self.grid = name, stepper, grid
+    follows_grid: ClassVar[bool] = True
+
+    def __init__(self, name: str, stepper: Stepper, grid: list[float], pace: Pace) -> None:
+        self.name, self.stepper, self.grid, self.pace = name, stepper, grid, pace
 
     @classmethod
     def serves(cls, name: str, program: Program) -> bool:

@@ -1,0 +1,72 @@
+"""Adams weights on any grid. Outputs are interpolated in the grid's own progress, and integrated over a clock.
+
+Each call first mends the step that led to it, as a corrector that costs no call, and then takes the next step.
+Arrays have a row per step, and a column per call: the newest, then those before it.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dmmc.ir.program import Dial, Pace
+
+# Calls that lie closer together than this share of a step count as that far apart, or their errors would be magnified.
+_LEAST_GAP = 1 / 8
+_POINTS, _SHARES = np.polynomial.legendre.leggauss(8)
+_POINTS, _SHARES = (_POINTS + 1) / 2, _SHARES / 2
+
+
+def delayed(values: np.ndarray, steps: int = 1) -> np.ndarray:
+    """Each step's row is that of an earlier step. The first ones keep the first row."""
+    return values[np.maximum(np.arange(len(values)) - steps, 0)]
+
+
+class Adams:
+    """`lengths` are the steps on the clock, and `rates` its rate at their `starts`.
+
+    A call is `trusted` if its output tells of the data. Only those are extrapolated from.
+    """
+
+    def __init__(self, dial: Dial, pace: Pace, grid: list[float], order: int) -> None:
+        times, rates, edges = np.array(dial.times), np.array(dial.rates), np.array(grid)
+        self._dial, self._times, self._edges = dial, times, np.minimum(edges, times[-1])
+        self._progress = np.interp(times, pace.times, pace.progress)
+        self._readings = np.append(0, np.cumsum(np.diff(times) * (rates[1:] + rates[:-1]) / 2))
+        cell = np.clip(np.searchsorted(times, self._edges) - 1, 0, len(times) - 2)
+        speeds = np.interp(self._edges, times, rates)
+        levels = self._readings[cell] + (self._edges - times[cell]) * (rates[cell] + speeds) / 2
+        self.lengths, self.rates = -np.diff(levels), speeds[:-1]
+        self.trusted = (edges[:-1] <= dial.informed) & (edges[1:] < times[-1])
+        self.starts = np.where(self.trusted, self._edges[:-1], edges[:-1])
+        self._orders = np.minimum(np.cumsum(self.trusted), order)
+
+    def weights(self, by_information: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the mean over each step, and over the step before it as the new call tells that mean.
+
+        The mean is over the clock or else, for a bridge, over the information that the step gains. A prediction is
+        of second order at most, which is far steadier with a trained network and costs the corrected step no order.
+        """
+        measure = -np.array(self._dial.information) if by_information else self._readings
+        ends, nodes = (np.interp(self._edges, self._times, table) for table in (measure, self._progress))
+        strides = np.maximum(-np.diff(nodes), 1e-12)
+        reached = np.interp(ends[:-1, None] + _POINTS * np.diff(ends)[:, None], measure, self._progress)
+        points = np.clip((nodes[:-1, None] - reached) / strides[:, None], 0, 1)
+        last, before = delayed(strides), delayed(strides, 2)
+        ahead = _interpolating(points, last / strides, before / strides, np.minimum(self._orders, 2))
+        return ahead, _interpolating(delayed(points) - 1, last / last, before / last, self._orders)
+
+
+def _interpolating(points: np.ndarray, near: np.ndarray, far: np.ndarray, orders: np.ndarray) -> np.ndarray:
+    """The mean at `points` of the polynomial through calls at 0, −near and −near − far, in Newton's form."""
+    near, far = np.maximum(near, _LEAST_GAP), np.maximum(far, _LEAST_GAP)
+    first, second = points @ _SHARES, points**2 @ _SHARES
+    slope = (orders >= 2) * first / near
+    curve = (orders >= 3) * (second + near * first) / (near + far)
+    return np.stack([1 + slope + curve / near, -slope - curve / near - curve / far, curve / far], axis=1)
+
+
+def mending(ahead: np.ndarray, behind: np.ndarray) -> np.ndarray:
+    """What each call changes in the step before it: the weights `behind`, less those that the step was taken with."""
+    change = behind - np.roll(delayed(ahead), 1, axis=1)
+    change[0] = 0
+    return change
