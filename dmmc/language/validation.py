@@ -11,16 +11,27 @@ from typing import Any
 import sympy as sp
 from sympy.core.function import AppliedUndef
 
+from dmmc import disk
 from dmmc.errors import Error
 from dmmc.language.by_site import BySite, at_site
 from dmmc.language.chain_checks import check_chain
 from dmmc.language.continuous_checks import check_continuous
+from dmmc.language.fingerprint import fingerprint, source_is_unchanged
 from dmmc.language.probing import Terms
 from dmmc.language.spaces import Continuous, Discrete, Space
 from dmmc.language.symbols import Parameter, Schedule, Table, t
 
 
 def validate(terms: Terms) -> None:
+    """Terms that have passed before, in any process, are not probed again."""
+    key = fingerprint(terms)
+    if key is None or disk.recall("valid", key) is None:
+        _check_terms(terms)
+        if key and source_is_unchanged():
+            disk.keep("valid", key, b"")
+
+
+def _check_terms(terms: Terms) -> None:
     space = terms.space
     check_symbols(terms.drift, "drift", space, space.xs)
     check_symbols(terms.diffusion, "diffusion", space, space.xs)

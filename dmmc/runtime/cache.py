@@ -1,25 +1,17 @@
-"""The disk cache of generated modules. Triton needs a real source file, and Numba keeps machine code beside it.
-
-A file is named by the hash of its content and appears by an atomic rename, so processes that race write the
-same bytes, one that is killed leaves no half file, and no lock can outlive its owner.
-"""
+"""Generated code as modules. Each has a real source file in the cache folder, which Triton and tracebacks read."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import hashlib
-import os
+import importlib.util
 import sys
 import tempfile
 from pathlib import Path
 from types import ModuleType
 
-import platformdirs
-
-
-def folder() -> Path:
-    return Path(os.environ.get("DMMC_CACHE") or platformdirs.user_cache_dir("dmmc"))
+from dmmc import disk
 
 
 @functools.cache
@@ -33,29 +25,32 @@ def _support_code() -> bytes:
     return b"".join(path.read_bytes() for path in sorted((Path(__file__).parent / "support").glob("*.py")))
 
 
-def load(source: str, target: str = "") -> ModuleType:
-    """The module with this source. `target` names whatever else its machine code depends on."""
-    content = source.encode()
-    name = f"dmmc_kernel_{hashlib.sha256(content + target.encode() + _support_code()).hexdigest()[:32]}"
+def key(source: str, target: str = "") -> str:
+    """`target` names whatever else the source's machine code depends on."""
+    return hashlib.sha256(source.encode() + target.encode() + _support_code()).hexdigest()
+
+
+def load(source: str) -> ModuleType:
+    """The module with this source. It joins this package, so that in an export it calls the export's libraries."""
+    stem = f"kernel_{key(source)[:32]}"
+    name = f"{__name__.rpartition('.')[0]}.{stem}"
     if name not in sys.modules:
+        content = source.replace("\nfrom dmmc.runtime.", "\nfrom .").encode()
         try:
-            path = _publish(folder() / f"{name}.py", content)
+            path = _written(disk.folder() / f"{stem}.py", content)
         except OSError:
-            path = _publish(Path(_spare_folder().name) / f"{name}.py", content)
-        module = ModuleType(name)
-        module.__file__ = str(path)
+            path = _written(Path(_spare_folder().name) / f"{stem}.py", content)
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        module = importlib.util.module_from_spec(spec)
         exec(compile(content, path, "exec"), vars(module))
         sys.modules[name] = module
     return sys.modules[name]
 
 
-def _publish(path: Path, content: bytes) -> Path:
+def _written(path: Path, content: bytes) -> Path:
     with contextlib.suppress(FileNotFoundError):
         if path.read_bytes() == content:
             return path
-    # Only its owner may write here, since what is here gets run.
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".tmp", delete=False) as draft:
-        draft.write(content)
-    os.replace(draft.name, path)
+    disk.publish(path, content)
     return path
