@@ -2,60 +2,56 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+from torch import Tensor
 
 from dmmc.emit.printer import Variant
+from dmmc.ir.kernel import DOUBLE, Kernel
+from dmmc.ir.nodes import Buffer, Level
+from dmmc.ir.ops import Kind
 from dmmc.ir.program import Program
 from dmmc.runtime import backends
 from dmmc.runtime.launch import variant_of
 
+_SAMPLING = ("step", "stepped", "candidates", "pick")
+_SHOWN = (
+    "corrupt", "noised", "loss", "step", "stepped", "moments", "energy",
+    "motion_loss", "propose", "jump_loss", "candidates", "pick",
+)  # fmt: skip
+_USUAL_OPTIONS = ("weight", "scale")
+_DENSE_LAW = ("chances", "rate", "ratio")  # worked out in float64, outside the kernels
+_SELDOM_WANTED = ("stretch", "stretch_slope", "stretch_curve")
+
 
 def main_variants(program: Program, dtype: torch.dtype = torch.float32) -> list[Variant]:
     """Noising and loss as a training step launches them, with a time per sample, and the step as sampling does."""
-    state_type = torch.int64 if program.site.states else dtype
-    state, real, time = (torch.empty(1, dtype=kind) for kind in (state_type, dtype, torch.float64))
-    seed = torch.tensor(0)
-    launches: dict[str, tuple[dict[str, Any], dict[str, torch.dtype]]] = {
-        "corrupt": ({"x0": state, "t": time, "seed": seed}, {"xt": state_type}),
-        "loss": (
-            {"out": real, "x0": state, "xt": state, "t": time, "weight": time, "scale": 1.0},
-            {"total": torch.promote_types(dtype, torch.float32), "gradient": dtype},
-        ),
-        "step": ({"out": real, "xt": state, "t": 1.0, "s": 0.0, "seed": seed}, {"xs": state_type}),
+    names = [name for name in _SHOWN if name in program.kernels and (name != "loss" or program.objective == "incoming")]
+    return [_usual_variant(name, program.kernels[name], dtype) for name in names]
+
+
+def _usual_variant(name: str, kernel: Kernel, dtype: torch.dtype) -> Variant:
+    inputs = {
+        buffer.name: 1.0 if name in _SAMPLING and buffer.name in ("t", "s") else _example(buffer, dtype)
+        for buffer in kernel.buffers()
+        if buffer.data is None and buffer != DOUBLE.data and (buffer.default is None or buffer.name in _USUAL_OPTIONS)
     }
-    if program.rates is not None:
-        for name, (given, _) in launches.items():
-            given |= dict.fromkeys(("rate", "ratio") if name == "loss" else ("chances",), time)
-    if program.coupling is not None:
-        launches = {
-            "corrupt": (launches["corrupt"][0], {"origin": dtype, "noise": dtype}),
-            "noised": ({"natural": real}, {"xt": dtype}),
-            "loss": ({"x0": state, "xt": state, "t": time}, {"origin": dtype, "state": dtype}),
-            "step": (launches["step"][0], {"state": dtype, "noise": dtype}),
-            "stepped": ({"natural": real}, {"xs": dtype}),
-            "moments": ({"t": time}, {"values": torch.float64}),
-            "energy": ({"out": real, "noise": real, "weight": time, "scale": 1.0}, launches["loss"][1]),
-        }
-    weighed, stepped = launches.get("loss", ({}, {})), launches["step"][0]
-    if "loss" not in program.kernels or program.objective != "incoming":
-        launches.pop("loss")
-    drawing = stepped | {name: 1.0 for i in range(program.site.d or 1) for name in (f"centre_{i}", f"spread_{i}")}
-    proposed = {"targets": state_type, "outgoing": dtype, "incoming": dtype}
-    launches |= {
-        "motion_loss": (weighed[0] | {"probe": real, "seed": seed}, weighed[1]),
-        "propose": (drawing | {"t": time, "x0": state}, proposed),
-        "jump_loss": (weighed[0] | {"outgoing": real, "incoming": real}, weighed[1]),
-        "candidates": (drawing, {"targets": state_type, "incoming": dtype}),
-        "pick": (stepped | {"here": time, "targets": state, "incoming": real}, {"xs": state_type}),
-    }
-    by_site = dict.fromkeys(program.by_site, time)
-    return [
-        variant_of(program.kernels[name], given | by_site, {output: ((), kind) for output, kind in outputs.items()})
-        for name, (given, outputs) in launches.items()
-        if name in program.kernels
-    ]
+    real = torch.float64 if name == "moments" else dtype
+    outputs = {out.buffer.name: torch.int64 if out.buffer.kind == Kind.INT else real for out in kernel.outputs}
+    unused = {*_SELDOM_WANTED, "outgoing"} if name in _SAMPLING else {*_SELDOM_WANTED}
+    if "total" in outputs:
+        outputs["total"] = torch.promote_types(dtype, torch.float32)
+        unused.add("values")
+    if "xt" in outputs:
+        unused.add("noise")
+    return variant_of(kernel, inputs, {output: ((), kind) for output, kind in outputs.items() if output not in unused})
+
+
+def _example(buffer: Buffer, dtype: torch.dtype) -> Tensor | float:
+    if buffer.level == Level.CONSTANT:
+        return torch.tensor(0) if buffer.kind == Kind.INT else 1.0
+    if buffer.kind != Kind.FLOAT:
+        return torch.empty(1, dtype=torch.int64 if buffer.kind == Kind.INT else torch.bool)
+    return torch.empty(1, dtype=torch.float64 if buffer.level == Level.SAMPLE or buffer.name in _DENSE_LAW else dtype)
 
 
 def source(program: Program, backend: str) -> str:
