@@ -20,7 +20,7 @@ validation._check_terms = lambda terms: probed.append(check(terms))
 parts = {"image": dmmc.processes.variance_preserving(), "label": dmmc.processes.masking(5)}
 model = dmmc.compile(dmmc.Product(**parts), backend="numba").parts["image"]
 drawn = model.corrupt(torch.ones(3), 0.5, generator=torch.Generator().manual_seed(0)).tolist()
-slow = {"dmmc.pipeline", "dmmc.laws", "dmmc.schemes", "dmmc.calculus", "numba", "scipy"} & set(sys.modules)
+slow = {"dmmc.pipeline", "dmmc.laws", "dmmc.schemes", "numba", "scipy", "torch._dynamo"} & set(sys.modules)
 print(json.dumps({"drawn": drawn, "work": sorted(slow) + ["validation"] * bool(probed)}))
 """
 # Dies where the first write of machine code is complete but for its rename.

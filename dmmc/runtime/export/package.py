@@ -22,9 +22,10 @@ _INIT = '''\
 
 from .errors import Error
 from .runtime.export.package import load
+from .runtime.faults import wait_for_checks
 from .runtime.logits import Projected
 
-__all__ = ["Error", "Projected", "load", "model"]
+__all__ = ["Error", "Projected", "load", "model", "wait_for_checks"]
 
 model = load()
 '''
