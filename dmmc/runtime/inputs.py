@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dmmc.errors import Error
 from dmmc.ir.program import Site
+from dmmc.runtime.logits import Logits
 
 Time = Tensor | float
 HALVES = (torch.bfloat16, torch.float16)
@@ -79,23 +80,34 @@ def states_like(value: Any, other: Tensor, site: Site, name: str) -> Tensor:
     return x.to(other.device)
 
 
-def network_output(out: Any, x: Tensor, site: Site) -> Tensor:
-    return output_of_shape(out, x, (*x.shape, len(site.moves) or site.states) if site.states else x.shape)
+def network_output(out: Any, x: Tensor, site: Site) -> Any:
+    """A tensor or, on a finite space, perhaps `Logits`. Elsewhere a row is too short to be worth putting off."""
+    wanted = (*x.shape, len(site.moves) or site.states) if site.states else x.shape
+    if isinstance(out, Logits) and site.states and not site.moves:
+        _check_output(out, wanted)
+        return out
+    return output_of_shape(out, x, wanted)
 
 
 def output_of_shape(out: Any, x: Tensor, wanted: tuple[int, ...]) -> Tensor:
-    if not isinstance(out, Tensor):
+    if isinstance(out, Logits):
+        out = out.whole()
+    elif not isinstance(out, Tensor):
         if not isinstance(out, np.ndarray | list | tuple) or any(isinstance(part, Tensor) for part in out):
             raise Error(
                 f"The network must return a tensor, not {type(out).__name__}. Wrap it to pick the tensor out, as "
-                "in `lambda x, t: net(x, t).sample`."
+                "in `lambda x, t: net(x, t).sample`, or use dmmc.from_diffusers or dmmc.from_transformers."
             )
         out = tensor(out, "out", x.dtype if x.is_floating_point() else None).to(x.device)
+    _check_output(out, wanted)
+    return out
+
+
+def _check_output(out: Tensor | Logits, wanted: tuple[int, ...]) -> None:
     if out.shape != wanted:
         raise Error(f"The network's output has shape {list(out.shape)}, but must have shape {list(wanted)}.")
     if out.dtype not in FLOATS:
         raise Error(f"The network's output is {out.dtype}; it must be float32, float64, bfloat16 or float16.")
-    return out
 
 
 def per_sample(value: Any, batch: int, name: str) -> Time:
@@ -132,7 +144,7 @@ def broadcast(value: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
         raise Error(f"{name} has shape {list(value.shape)}, which does not fit {list(shape)}.") from None
 
 
-def working_type(*tensors: Tensor) -> torch.dtype:
+def working_type(*tensors: Tensor | Logits) -> torch.dtype:
     return torch.float64 if any(value.dtype == torch.float64 for value in tensors) else torch.float32
 
 

@@ -12,12 +12,31 @@ from torch import Tensor
 from dmmc.runtime import inputs, seeds
 from dmmc.runtime.bulk import bulk_inputs, bulk_of, needs_bulk
 from dmmc.runtime.launch import Launcher
+from dmmc.runtime.logits import Logits
 from dmmc.runtime.loss import LossCall
 from dmmc.runtime.network import Network, differentiating
+from dmmc.runtime.projected_loss import loss_of_logits
 from dmmc.runtime.seeds import Generators
 
 # A sample of up to this many numbers gets its divergence exactly, and a larger one from one random probe.
 _MOST_EXACT_PROBES = 4
+
+
+def scored(
+    launcher: Launcher,
+    kernel: str,
+    shape: tuple[int, ...],
+    out: Tensor | Logits,
+    given: dict[str, Any],
+    summed: bool,
+    data: Tensor,
+) -> Tensor:
+    """A loss kernel's total if `summed`, else its value per site, in the precision of `out` and `data`."""
+    dtype = inputs.working_type(out, data)
+    if isinstance(out, Logits):
+        layouts = {"total": ((), dtype)} if summed else {"values": (shape, dtype)}
+        return loss_of_logits(launcher, shape, out, given, layouts)
+    return LossCall(launcher, kernel, shape, dict(given), dtype, summed)(out)
 
 
 @dataclass
@@ -45,8 +64,7 @@ class Estimate:
         return self._fused("loss_from_noise" if "noise" in self.given else "loss", self.shape, out, self.given)
 
     def _fused(self, kernel: str, shape: tuple[int, ...], out: Tensor, given: dict[str, Any]) -> Tensor:
-        dtype = inputs.working_type(out, self.xt)
-        return LossCall(self.launcher, kernel, shape, dict(given), dtype, self.summed)(out)
+        return scored(self.launcher, kernel, shape, out, given, self.summed, self.xt)
 
     def _seed(self) -> Tensor:
         return seeds.draw(self.generator, self.shape[0], self.xt.device)
