@@ -9,6 +9,7 @@ import sympy as sp
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import dmmc
@@ -147,6 +148,13 @@ def test_a_product_trains_and_samples_with_tied_embeddings():
         return part.table.grad, model.sample(net, {"a": SHAPE, "b": (3, 4)}, steps=4, generator=seeded())
 
     torch.testing.assert_close(results(Tied()), results(Tied(F.linear)))
+
+
+def test_a_training_engine_can_find_and_replace_its_tensors():
+    with torch.autocast("cpu", torch.bfloat16):
+        out = Projected(hidden := torch.randn(2, WIDTH), weight := torch.randn(STATES, WIDTH))
+    halved = tree_map_only(torch.Tensor, lambda tensor: tensor / 2, {"tokens": out})["tokens"]
+    assert torch.equal(halved.whole(), F.linear(hidden.bfloat16(), weight.bfloat16()) / 4)
 
 
 def test_a_learned_weight_and_a_second_backward_pass_get_their_gradients():

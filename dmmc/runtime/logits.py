@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
 
 from dmmc.errors import Error
 
@@ -53,7 +54,7 @@ class Mapped(Logits):
         return max([Logits.chunk_rows(self), *(s.chunk_rows() for s in self._sources if isinstance(s, Logits))])
 
 
-@dataclass(eq=False)  # DistributedDataParallel looks for tensors in a dataclass's fields
+@dataclass(eq=False)
 class Projected(Logits):
     """Stands for `F.linear(hidden, weight, bias)`. A network may return it in place of logits.
 
@@ -71,12 +72,26 @@ class Projected(Logits):
     bias: Tensor | None = None
 
     def __post_init__(self) -> None:
-        tensors = self._checked()
-        self.shape, self.device = torch.Size((*self.hidden.shape[:-1], len(self.weight))), self.hidden.device
-        self.dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
-        self._autocast = torch.is_autocast_enabled(self.device.type) and self.dtype != torch.float64
-        if self._autocast:
-            self.dtype = torch.get_autocast_dtype(self.device.type)
+        self._check()
+        device = self.hidden.device.type
+        self._autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self.hidden.shape[:-1] + self.weight.shape[:1]
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.hidden.device
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        own = torch.promote_types(self.hidden.dtype, self.weight.dtype)
+        return own if self._autocast is None or own == torch.float64 else self._autocast
+
+    def with_tensors(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Projected:
+        """Other tensors, in this one's precision."""
+        return _rebuilt((hidden, weight, bias), self._autocast)
 
     def rows(self, index: Tensor) -> Tensor:
         return self._linear(rows_of(self.hidden, index))
@@ -90,14 +105,14 @@ class Projected(Logits):
         return max(super().chunk_rows(), min(self.weight.shape[1], _AMPLE_ROWS))
 
     def _linear(self, hidden: Tensor) -> Tensor:
-        if self._autocast:  # which keeps its cast of the weight from one call to the next
+        if self._autocast == self.dtype:  # which keeps its cast of the weight from one call to the next
             with torch.autocast(self.device.type, self.dtype):
                 return F.linear(hidden, self.weight, self.bias)
         bias = None if self.bias is None else self.bias.to(self.dtype)
         with torch.autocast(self.device.type, enabled=False):
             return F.linear(hidden.to(self.dtype), self.weight.to(self.dtype), bias)
 
-    def _checked(self) -> list[Tensor]:
+    def _check(self) -> None:
         hidden, weight, bias = self.hidden, self.weight, self.bias
         given = {"hidden": hidden, "weight": weight} | ({} if bias is None else {"bias": bias})
         for name, value in given.items():
@@ -116,7 +131,17 @@ class Projected(Logits):
             )
         if bias is not None and bias.shape != weight.shape[:1]:
             raise Error(f"Projected's bias must have shape [{len(weight)}], one per state, not {list(bias.shape)}.")
-        return list(given.values())
+
+
+def _rebuilt(tensors: Iterable[Any], autocast: torch.dtype | None) -> Projected:
+    projected = object.__new__(Projected)
+    projected.hidden, projected.weight, projected.bias = tensors
+    projected._autocast = autocast
+    return projected
+
+
+# Engines such as DistributedDataParallel and FSDP start their backward work from the tensors in a network's output.
+register_pytree_node(Projected, lambda out: ([out.hidden, out.weight, out.bias], out._autocast), _rebuilt)
 
 
 def rows_of(output: Tensor | Logits, index: Tensor) -> Tensor:

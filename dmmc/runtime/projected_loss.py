@@ -111,20 +111,20 @@ class _FusedProjection(torch.autograd.Function):
         elif gradients is None:
             summed = "total" in selection.layouts
             changed = {"scale": selection.given["scale"] * upstream.double()} if summed else {"upstream": upstream}
-            gradients = _sweep(*tensors, selection, {}, wanted, **changed)
+            hidden, weight, bias = tensors
+            gradients = _sweep(hidden, weight, bias, selection, {}, wanted, **changed)
         elif not (upstream.is_cpu and upstream.item() == 1):
             gradients = [None if gradient is None else gradient.mul_(upstream) for gradient in gradients]
         return *gradients, None, None
 
 
 def _differentiable_gradients(
-    tensors: Sequence[Any], selection: Selection, wanted: Sequence[bool], upstream: Tensor
+    tensors: Sequence[Any], selection: Any, wanted: Sequence[bool], upstream: Tensor
 ) -> Gradients:
     """For second derivatives. Views keep each tensor's own gradient apart, where one was computed from another."""
-    views = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+    views: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
     again = copy.copy(selection)
-    again.lazy = {"out": (out := copy.copy(selection.lazy["out"]))}
-    vars(out).update(zip(("hidden", "weight", "bias"), views, strict=True))
+    again.lazy = {"out": selection.lazy["out"].with_tensors(*views)}
     (value,) = again.results().values()
     found = iter(torch.autograd.grad(value, list(itertools.compress(views, wanted)), upstream, create_graph=True))
     return [next(found) if needed else None for needed in wanted]

@@ -24,11 +24,12 @@ from dmmc.runtime.launch import Launcher
 from dmmc.runtime.logits import Logits, rows_of
 
 Given = Mapping[str, Any]
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Keeps `torch.compile` out of a function whose shapes depend on the data, without importing Dynamo for it."""
+    """Keeps `torch.compile` out of a function, without importing Dynamo for that, which is slow."""
     hidden = torch._disable_dynamo(function)
 
     @functools.wraps(function)
@@ -48,10 +49,10 @@ def launch_rows(
     backend: str | None = None,
 ) -> dict[str, Tensor]:
     """As `launcher(...)`, and with the same random numbers, but any input may be a `Logits`."""
-    # A dense chain's launcher works in parts of its own, and asks for each part's rows.
-    if launcher.program.rates is not None or not any(isinstance(value, Logits) for value in given.values()):
-        return launcher(kernel, shape, device, given, layouts, backend)
-    return _launch_selected(launcher, kernel, shape, device, given, layouts, backend)
+    for value in given.values():
+        if isinstance(value, Logits):
+            return _launch_selected(launcher, kernel, shape, device, given, layouts, backend)
+    return launcher(kernel, shape, device, given, layouts, backend)
 
 
 @untraced
@@ -64,6 +65,8 @@ def _launch_selected(
     layouts: Layouts,
     backend: str | None,
 ) -> dict[str, Tensor]:
+    if launcher.program.rates is not None:  # a dense chain works in parts of its own, and asks for each part's rows
+        return launcher(kernel, shape, device, given, layouts, backend)
     lazy = {name: value for name, value in given.items() if isinstance(value, Logits)}
     if _halves(launcher, kernel, tuple(lazy)) is None:
         whole = {name: value.whole() for name, value in lazy.items()}
