@@ -11,38 +11,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import sympy as sp
 import torch
-from torch import Tensor
-from torch.nn.functional import pad
+from torch import Tensor, nn
 from transformers import AutoModelForMaskedLM, AutoTokenizer, PreTrainedTokenizerBase
 
 import dmmc
-from dmmc import t
 
 PROMPT = "the function returns a [MASK] [MASK] if the argument is [MASK], and raises an [MASK] otherwise."
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 128
 
 
-def masking(states: int, tokenizer: PreTrainedTokenizerBase) -> dmmc.Generator:
-    V = dmmc.Finite(states, reserved=tokenizer.all_special_ids)
-    return dmmc.Generator(V, jump=sp.KroneckerDelta(V.y, tokenizer.mask_token_id) / (1 - t))
-
-
-class Denoiser(torch.nn.Module):
-    """A masked language model as `net(x, t)`. Under masking the exact network does not depend on t."""
-
-    def __init__(self, bert: torch.nn.Module, tokenizer: PreTrainedTokenizerBase) -> None:
-        super().__init__()
-        self.bert, self.opening, self.closing = bert, tokenizer.cls_token_id, tokenizer.sep_token_id
-
-    def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        # It was trained on text between [CLS] and [SEP], which are not part of what is modelled.
-        framed = pad(pad(x, (1, 0), value=self.opening), (0, 1), value=self.closing)
-        return self.bert(framed).logits[:, 1:-1]
-
-
-def fill(model: dmmc.Model, net: Denoiser, tokenizer: PreTrainedTokenizerBase, prompt: str, seed: int) -> str:
+def fill(model: dmmc.Model, net: nn.Module, tokenizer: PreTrainedTokenizerBase, prompt: str, seed: int) -> str:
     """Four completions of the prompt's mask tokens, one to a line."""
     known = torch.tensor(tokenizer.encode(prompt, add_special_tokens=False))
     blanks, generator = known == tokenizer.mask_token_id, torch.Generator().manual_seed(seed)
@@ -68,7 +47,7 @@ def split(text: str, tokenizer: PreTrainedTokenizerBase, length: int) -> tuple[T
 
 
 @torch.no_grad()
-def held_out_loss(model: dmmc.Model, net: Denoiser, rows: Tensor) -> float:
+def held_out_loss(model: dmmc.Model, net: nn.Module, rows: Tensor) -> float:
     """Nats per token. Every call draws the same times and masks, so a change is the network's alone."""
     generator = torch.Generator().manual_seed(0)
     totals = [model.loss(net, batch, reduction="sum", generator=generator) for batch in rows.split(16)]
@@ -92,8 +71,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     bert = AutoModelForMaskedLM.from_pretrained(options.model)
-    model = dmmc.compile(masking(bert.config.vocab_size, tokenizer))
-    net = Denoiser(bert, tokenizer).to(options.device).eval()
+    # It was trained on text between [CLS] and [SEP], which are not part of what is modelled.
+    net = dmmc.from_transformers(bert, tokenizer, add_special_tokens=True).to(options.device)
+    model = net.matching_model()
 
     prompt = options.prompt.replace("[MASK]", tokenizer.mask_token)
     print(f"Prompt:\n  {prompt}\nPretrained:\n{fill(model, net, tokenizer, prompt, options.seed)}")
