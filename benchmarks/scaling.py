@@ -9,6 +9,7 @@ import argparse
 import functools
 import itertools
 import math
+import os
 import statistics
 from collections.abc import Iterator
 from typing import Any
@@ -83,6 +84,7 @@ def main() -> None:
     parser.add_argument("--processes", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--prepare", action="store_true", help="fill the cache of kernels; time nothing")
     options = parser.parse_args()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     torch.manual_seed(0)
     if options.prepare:
         for process, factor in itertools.product(options.processes, FACTORS):

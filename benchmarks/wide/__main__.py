@@ -54,13 +54,14 @@ def _rows(options: argparse.Namespace, done: set[Any]) -> Iterator[tuple[Any, Ca
         model = model_of(process)
         problem = Problem(model, size, dtype)
         ways = {"eager": False} if size == "tiny" else {"eager": False, "compiled": True}
-        peers = {
-            way: Peer(model, Way(compiled, process.double, process.sparse, may_compile=options.prepare))
-            for way, compiled in ways.items()
-        }
         for call in calls:
-            if not (call == "corrupt" and model.site.states and dtype != "float32"):  # tokens have no float type
-                yield (name, call, size, dtype), getattr(problem, call), model, peers
+            if call == "corrupt" and model.site.states and dtype != "float32":
+                continue  # tokens have no float type
+            peers = {
+                way: Peer(model, Way(compiled, call in process.double, process.sparse, may_compile=options.prepare))
+                for way, compiled in ways.items()
+            }
+            yield (name, call, size, dtype), getattr(problem, call), model, peers
 
 
 def _unequal(ours: Tensor, theirs: Tensor, tolerance: float) -> float:

@@ -51,10 +51,10 @@ def _immigration() -> dmmc.Generator:
 
 @dataclass(frozen=True)
 class Process:
-    """The peer needs `double` where float32 gives other results. With `sparse`, few of a loss's rows count."""
+    """In the calls `double`, float32 would give the peer other results. With `sparse`, few of a loss's rows count."""
 
     declare: Callable[[], dmmc.Generator]
-    double: bool = False
+    double: tuple[str, ...] = ()
     sparse: bool = False
 
 
@@ -64,11 +64,12 @@ PROCESSES = {name: Process(getattr(processes, name)) for name in processes.__all
     "uniform": Process(lambda: processes.uniform(131)),
     "gidd": Process(lambda: processes.gidd(101)),
     "ordinal": Process(lambda: processes.ordinal(19)),
+    "blackout": Process(processes.blackout, double=("sample",)),
     # These are not in the catalogue.
     "spiral": Process(_spiral),
     "hyperbolic": Process(_hyperbolic),
     "unigram": Process(_unigram),
-    "immigration": Process(_immigration),
+    "immigration": Process(_immigration, double=("sample",)),
 }
 
 
@@ -101,6 +102,7 @@ class Network:
         site = self._model.site
         columns = [len(site.moves) or site.states] if site.states else []
         numbers = torch.empty(*shape, *columns).uniform_(-1, 1, generator=torch.Generator().manual_seed(0))
+        numbers -= 2 * bool(site.moves)  # with larger ratios, sampled counts would run into the millions
         return numbers.to(self._dtype).requires_grad_()
 
     def __call__(self, x: Tensor, t: Tensor) -> Tensor:
