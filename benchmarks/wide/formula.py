@@ -17,7 +17,7 @@ from benchmarks.wide import plain
 from dmmc.emit.printer import Variant
 from dmmc.emit.torch_printer import TorchPrinter
 from dmmc.ir.kernel import Kernel, needs_columns
-from dmmc.ir.nodes import Level
+from dmmc.ir.nodes import Level, Node
 from dmmc.runtime import cache
 
 _MODULE = """import torch
@@ -50,6 +50,14 @@ class Way:
     may_compile: bool = False
 
 
+class _Printer(TorchPrinter):
+    def leaf(self, node: Node) -> str:
+        if node.op == "load" and node.level == Level.CONSTANT and node.args[0].op != "literal":
+            # An index with no axes would be read back as a Python number, which breaks the graph.
+            return f"{self.pointers[node.data]}[torch.atleast_1d({self.value(node.args[0], 'int64')})]"
+        return super().leaf(node)
+
+
 def _grid(kernel: Kernel, way: Way) -> str:
     """The class in `plain` that suits this kernel."""
     has_loops = any(map(needs_columns, kernel.roots()))
@@ -73,7 +81,7 @@ class Formula:
             if buffer.data is not None
         }
         grid = _grid(kernel, way)
-        self._source = _MODULE.format(kernel=TorchPrinter(variant).source(), name=kernel.name, grid=grid)
+        self._source = _MODULE.format(kernel=_Printer(variant).source(), name=kernel.name, grid=grid)
         self._module = cache.load(self._source)
         self._by_shape: dict[tuple[int, int], Callable[..., Any]] = {}
 

@@ -101,7 +101,7 @@ class _Launch(backends.Compiled):
         variant = replace(self._variant, kernel=kernel, dtypes={**added, **self._variant.dtypes})
         return Formula(variant, self.way, any_sites)
 
-    def __call__(self, batch: int, sites: int, inputs: Any, layouts: Any) -> dict[str, Tensor]:
+    def __call__(self, batch: int, sites: int, inputs: Any, layouts: Any, shape: Any = None) -> dict[str, Tensor]:
         self.peer.launches += 1
         draw = functools.partial(self._draw, inputs.get("seed"), batch * sites)
         values = dict(inputs)

@@ -19,6 +19,7 @@ def expm1mx(x: Tensor) -> Tensor:
 
 
 def polynomial(coefficients: Tensor, start: Tensor, x: Tensor, terms: int) -> Tensor:
+    start = torch.atleast_1d(start)
     value = coefficients[start].to(x.dtype)
     for order in range(1, terms):
         value = value * x + coefficients[start + order].to(x.dtype)

@@ -91,7 +91,7 @@ def data(model: dmmc.Model, sites: tuple[int, ...], dtype: torch.dtype) -> Tenso
 
 
 class Network:
-    """Returns stored numbers or, where dmmc differentiates it in x, a multiple of x or of a square."""
+    """Returns stored numbers or, where dmmc may differentiate it in x, a multiple of x or of its square."""
 
     def __init__(self, model: dmmc.Model, dtype: torch.dtype) -> None:
         self._model, self._dtype = model, dtype
@@ -107,7 +107,10 @@ class Network:
 
     def __call__(self, x: Tensor, t: Tensor) -> Tensor:
         if self._model.predict == "potential":
-            return self.weight * (x[:, 0] if x.ndim > 1 else x).square()
+            if not torch.is_grad_enabled():
+                return self._stored(x.shape[:1])
+            first = x[:, 0] if x.ndim > 1 else x
+            return self.weight * (first.square() if x.requires_grad else first)
         if self._model.objective == "density_free":
             return self.weight * x
         self.weight = self._stored(x.shape)
