@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SHOWN := variance_preserving geometric_brownian masking uniform
 
-.PHONY: demo test lint benchmarks kernels gallery
+.PHONY: demo test lint benchmarks kernels gallery check-install
 
 demo: .venv/core
 	$(BIN)/dmmc demo
@@ -26,6 +26,9 @@ kernels: .venv/core
 
 gallery: .venv/core
 	$(BIN)/python docs/gallery.py
+
+check-install:
+	PYTHON=$(PYTHON) scripts/check_install.sh
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

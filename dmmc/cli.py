@@ -48,6 +48,14 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help="test a generator numerically; the exit status is 1 if a test fails")
     check.add_argument("spec", help="as for show")
     check.set_defaults(run=_check)
+
+    export = commands.add_parser("compile", help="write a generator's model as a package that runs without dmmc")
+    export.add_argument("spec", help="as for show")
+    export.add_argument("-o", "--output", type=Path, required=True, help="the package's folder")
+    export.add_argument("--predict", help="what the network returns, as in dmmc.compile")
+    export.add_argument("--objective", default="auto", help="as in dmmc.compile")
+    export.add_argument("--t-min", type=float, help="the earliest time that training covers")
+    export.set_defaults(run=_compile)
     return parser
 
 
@@ -71,6 +79,12 @@ def _check(arguments: argparse.Namespace) -> None:
     print(report)
     if not report.ok:
         raise Error(f"{arguments.spec} failed its check.")
+
+
+def _compile(arguments: argparse.Namespace) -> None:
+    generator = _generator(arguments.spec)
+    model = dmmc.compile(generator, arguments.predict, objective=arguments.objective, t_min=arguments.t_min)
+    print(f"Wrote the package {model.export(arguments.output)}.")
 
 
 def _check_output(path: Path, *suffixes: str) -> None:

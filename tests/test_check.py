@@ -168,6 +168,6 @@ def test_auxiliary_refusals():
 
 
 def test_compilation_gives_up_rather_than_hang(monkeypatch):
-    monkeypatch.setattr("dmmc.compiler._MOST_CALLS", 1000)
+    monkeypatch.setattr("dmmc.pipeline._MOST_CALLS", 1000)
     with pytest.raises(dmmc.Error, match="too intricate"):
         dmmc.compile(Generator(R, -(x**5), 1 + t * x**2))

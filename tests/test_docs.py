@@ -1,6 +1,7 @@
 """The code in the README and the manual runs."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,13 @@ def test_every_declaration_in_the_manual_compiles():
     generators = [value for value in run("docs/language.md").values() if isinstance(value, dmmc.Generator)]
     assert len(generators) == 4
     assert all(dmmc.compile(generator).has_density for generator in generators)
+
+
+def test_the_export_in_the_manual_samples(monkeypatch):
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    names = run("docs/export.md")
+    assert names["samples"].shape == (8, 2)
+    assert names["model"].get_extra_state().equal(names["live"].get_extra_state())
 
 
 def test_no_link_is_broken():

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "dmmc"
-# What each layer may import, besides itself, dmmc.errors and the standard library.
+# What each layer may import, besides itself, dmmc.errors, dmmc.disk and the standard library.
 ALLOWED = {
     "ir": set(),
     "emit": {"ir"},
-    "runtime": {"ir", "emit", "torch", "numpy", "numba", "llvmlite", "triton", "tqdm", "platformdirs"},
-    "language": {"sympy", "numpy", "scipy", "torch"},
+    "runtime": {"ir", "emit", "torch", "numpy", "numba", "llvmlite", "triton", "tqdm"},
+    "language": {"sympy", "numpy", "mpmath", "scipy", "torch"},
     "calculus": {"language", "sympy", "numpy", "mpmath", "scipy"},
     "jumps": {"language", "calculus", "sympy", "numpy", "scipy"},
     "laws": {"language", "calculus", "jumps", "ir", "sympy", "numpy"},
@@ -30,13 +30,13 @@ def imported_by(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             for name in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
-                yield name.removeprefix("dmmc.").split(".")[0]
+                yield node.names[0].name if name == "dmmc" else name.removeprefix("dmmc.").split(".")[0]
 
 
 @pytest.mark.parametrize("layer", sorted(path.parent.name for path in PACKAGE.glob("*/__init__.py")))
 def test_imports_run_one_way(layer):
     found = {name for path in (PACKAGE / layer).rglob("*.py") for name in imported_by(path)}
-    assert found - sys.stdlib_module_names - {layer, "errors"} <= ALLOWED[layer]
+    assert found - sys.stdlib_module_names - {layer, "errors", "disk"} <= ALLOWED[layer]
 
 
 def test_everything_but_the_triton_back_end_works_without_triton():

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,6 +50,7 @@ class Model(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.program, self.site = program, program.site
+        self.arguments = {"program": program, "reference": reference, "auxiliary": auxiliary}  # what an export stores
         self.launch = launcher_for(program, backend)
         self._auxiliary = Auxiliary(self.site, auxiliary or {})
         self.data_site = self._auxiliary.data_site
@@ -273,6 +276,12 @@ class Model(torch.nn.Module):
     def source(self, backend: str) -> str:
         """The generated noising, loss and step kernels, for "triton", "numba" or "torch"."""
         return source(self.program, backend)
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes a package that runs without dmmc, whose `model` has these calls and this calibration."""
+        from dmmc.runtime.export.package import export  # which imports this module
+
+        return export(self, folder)
 
     def start(self, x0: Any, generator: Generators = None, net: Any = None) -> tuple[Tensor, tuple[int, ...]]:
         """The state at time 0 for this data, with any auxiliary coordinates, and the shape of its sites."""

@@ -2,50 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-from pathlib import Path
 from typing import Any
 
-import numba
 import torch
-from llvmlite import binding
 from torch import Tensor
 
 from dmmc.emit.numba_printer import JOB_FIELDS, MAX_CHUNK, NumbaPrinter
 from dmmc.emit.printer import Variant
 from dmmc.ir.nodes import Level
 from dmmc.ir.ops import Kind
-from dmmc.runtime import cache
+from dmmc.runtime import machine_code
 from dmmc.runtime.backends import Compiled, Inputs, Layouts, host
-from dmmc.runtime.support.numba_math import OPTIONS
 
-_SIGNATURE = numba.void(numba.types.CPointer(numba.int64))
-_TARGET = f"{numba.__version__} {binding.get_host_cpu_name()} {binding.get_host_cpu_features().flatten()}"
 # About ten microseconds of work, in operations: below it, waking a thread costs more than it saves.
 _WORK_PER_THREAD = 300_000
-
-
-def _machine_code(source: str, name: str) -> Any:
-    module = cache.load(source, _TARGET)
-    if not hasattr(module, "compiled"):
-        function = getattr(module, name)
-        try:
-            compiled = numba.cfunc(_SIGNATURE, cache=True, **OPTIONS)(function)
-        except numba.core.errors.NumbaError:
-            raise
-        except Exception:
-            # A damaged or unwritable cache fails in many ways, and must cost only time.
-            compiled = numba.cfunc(_SIGNATURE, **OPTIONS)(function)
-            _discard_machine_code(Path(str(module.__file__)))
-        vars(module)["compiled"] = compiled
-    return module.compiled
-
-
-def _discard_machine_code(source: Path) -> None:
-    for path in source.parent.glob(f"__pycache__/{source.stem}.*"):
-        with contextlib.suppress(OSError):
-            path.unlink()
 
 
 class Launch(Compiled):
@@ -54,8 +25,8 @@ class Launch(Compiled):
     def __init__(self, variant: Variant, device: torch.device) -> None:
         printer = NumbaPrinter(variant)
         kernel, plan = printer.kernel, printer.plan
-        self._compiled = _machine_code(f"{printer.header}\n\n{printer.source()}", kernel.name)
-        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._compiled.address)
+        address = machine_code.address(f"{printer.header}\n\n{printer.source()}", kernel.name)
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
         self._cost = 10 * kernel.columns * len(plan.loops) + (20 if kernel.wide_rows else 2) * len(plan.row) + 20
         self._cost *= 64 if kernel.rounds else 1
         self._least_chunk = max(4, 4096 // self._cost & ~3) if plan.loops else 64
