@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dmmc import processes
+    from dmmc.adapters.denoiser import from_diffusers
+    from dmmc.adapters.masked_lm import from_transformers
     from dmmc.checking.report import check
     from dmmc.compiler import compile
     from dmmc.derivation import Derivation, derive
@@ -17,11 +19,14 @@ if TYPE_CHECKING:
     from dmmc.language.product import Product
     from dmmc.language.spaces import Counts, Finite, Interval, Positive, Real, Simplex, Torus
     from dmmc.language.symbols import Parameter, Table, t
+    from dmmc.runtime.logits import Projected
     from dmmc.runtime.model import Model
     from dmmc.training.loop import fit
     from dmmc.training.mlp import MLP
 
 _HOMES = {
+    "adapters.denoiser": ["from_diffusers"],
+    "adapters.masked_lm": ["from_transformers"],
     "compiler": ["compile"],
     "derivation": ["Derivation", "derive"],
     "errors": ["Error"],
@@ -31,13 +36,15 @@ _HOMES = {
     "language.product": ["Product"],
     "language.spaces": ["Counts", "Finite", "Interval", "Positive", "Real", "Simplex", "Torus"],
     "language.symbols": ["Parameter", "Table", "t"],
+    "runtime.logits": ["Projected"],
     "runtime.model": ["Model"],
     "training.loop": ["fit"],
     "training.mlp": ["MLP"],
 }
 __all__ = [
     "MLP", "Counts", "Derivation", "Error", "Finite", "Generator", "Interval", "Model", "Parameter", "Positive",
-    "Product", "Real", "Simplex", "Table", "Torus", "check", "compile", "derive", "diag", "fit", "processes", "t",
+    "Product", "Projected", "Real", "Simplex", "Table", "Torus", "check", "compile", "derive", "diag", "fit",
+    "from_diffusers", "from_transformers", "processes", "t",
 ]  # fmt: skip
 
 

@@ -39,6 +39,12 @@ def test_the_export_in_the_manual_samples(monkeypatch):
     assert names["model"].get_extra_state().equal(names["live"].get_extra_state())
 
 
+def test_the_page_on_networks_runs():
+    for library in ("diffusers", "transformers"):
+        pytest.importorskip(library)
+    assert run("docs/networks.md")["images"].isfinite().all()
+
+
 def test_no_link_is_broken():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8")):

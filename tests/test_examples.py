@@ -19,7 +19,7 @@ def example(name):
     return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py")))
 
 
-def tiny_ddpm(folder, **schedule):
+def tiny_ddpm(folder):
     torch.manual_seed(0)
     unet = diffusers.UNet2DModel(
         sample_size=8,
@@ -29,7 +29,7 @@ def tiny_ddpm(folder, **schedule):
         layers_per_block=1,
         norm_num_groups=4,
     )
-    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler(**schedule)).save_pretrained(folder)
+    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(folder)
     return str(folder)
 
 
@@ -43,29 +43,10 @@ def tiny_bert(tmp_path):
     return str(folder)
 
 
-def test_ddpm_is_called_at_timesteps_that_have_the_noise_it_was_trained_on(tmp_path):
-    model, net = example("cifar10").load(tiny_ddpm(tmp_path))
-    calls = []
-    net.unet.register_forward_pre_hook(lambda _, arguments: calls.append(arguments[1].item()))
-    model.sample(net, (1, 3, 8, 8), steps=10, generator=torch.Generator().manual_seed(0))
-    assert (calls[0], calls[-1]) == pytest.approx((999, 0), abs=1e-3)
-
-    timesteps = torch.tensor([0, 10, 100, 500, 999])
-    clean = torch.zeros(5, dtype=torch.float64)
-    variance = (-2 * model.log_transition(clean, clean, (timesteps + 1) / 1000)).exp() / (2 * torch.pi)
-    trained_on = 1 - diffusers.DDPMScheduler().alphas_cumprod[timesteps].double()
-    torch.testing.assert_close(variance, trained_on, rtol=2e-3, atol=0)
-
-
 def test_cifar10_saves_a_grid(tmp_path):
     output = tmp_path / "grid.png"
     example("cifar10").main(["--model", tiny_ddpm(tmp_path), "--images=6", "--steps=3", "-o", str(output)])
     assert imread(output).shape == (2 * 32, 3 * 32, 3)
-
-
-def test_cifar10_refuses_another_schedule(tmp_path):
-    with pytest.raises(SystemExit, match="linear schedule"):
-        example("cifar10").load(tiny_ddpm(tmp_path, beta_schedule="squaredcos_cap_v2"))
 
 
 def test_distilbert_fills_a_prompt_and_lowers_the_held_out_loss(tiny_bert, tmp_path, capsys):

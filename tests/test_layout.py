@@ -21,6 +21,7 @@ ALLOWED = {
     "schemes": {"language", "calculus", "jumps", "laws", "lower", "ir", "sympy", "numpy"},
     "display": {"language", "calculus", "laws", "sympy"},
     "checking": {"language", "jumps", "laws", "ir", "runtime", "compiler", "sympy", "numpy", "scipy", "torch"},
+    "adapters": {"compiler", "processes", "language", "runtime", "sympy", "torch"},
     "processes": {"language", "sympy", "torch"},
     "training": {"ir", "runtime", "torch", "numpy", "tqdm"},
 }

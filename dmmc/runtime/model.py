@@ -22,9 +22,9 @@ from dmmc.runtime.dense.launcher import launcher_for
 from dmmc.runtime.grids import USUAL_SITES, time_grid, widened
 from dmmc.runtime.inputs import Time
 from dmmc.runtime.layout import checked_shape
-from dmmc.runtime.loss import LossCall, check_loss_options, draw_times, weighted
+from dmmc.runtime.loss import check_loss_options, draw_times, weighted
 from dmmc.runtime.network import Network
-from dmmc.runtime.objectives import Estimate
+from dmmc.runtime.objectives import Estimate, scored
 from dmmc.runtime.reference import Reference
 from dmmc.runtime.sampling import Part, Request, Walk
 from dmmc.runtime.seeds import Generators
@@ -251,7 +251,7 @@ class Model(torch.nn.Module):
         if self.predict == "potential":
             out = Stepper(self.launch, self._reference, shape, None).derived_output(self._potential(out), xt, t)
         out, given = inputs.network_output(out, x0, self.site), {"x0": x0, "xt": xt, "t": t}
-        return LossCall(self.launch, "loss", shape, given, inputs.working_type(out, x0), summed=False)(out)
+        return scored(self.launch, "loss", shape, out, given, summed=False, data=x0)
 
     def step(self, out: Any, xt: Any, t: Any, s: Any, *, mask: Any = None, generator: Generators = None) -> Tensor:
         """One first-order backward step from t to s < t, given the network's output at t. To s = 0 it decodes.
@@ -270,7 +270,8 @@ class Model(torch.nn.Module):
                 xs = stepper.with_network(self._potential(out, xt.dtype), x.contiguous(), t, s, seed)
         else:
             out = inputs.network_output(out, xt, site)
-            xs = stepper.with_output(out.detach() if site.states and out.requires_grad else out, x, t, s, seed)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not site.states):
+                xs = stepper.with_output(out, x, t, s, seed)
         return xs if x is xt else inputs.narrowed(xs, xt.dtype, site)
 
     def source(self, backend: str) -> str:

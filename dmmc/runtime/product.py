@@ -140,8 +140,10 @@ class ProductModel(Model):
         own = {name: self._split(getattr(request, name), name, optional=True) for name in ("shape", "known", "mask")}
         own["mask"] = {n: False if v is None and own["known"][n] is not None else v for n, v in own["mask"].items()}
         by_part = request.solver is None or isinstance(request.solver, Mapping)
-        own["solver"] = self._split(
-            request.solver if by_part else dict.fromkeys(self.parts, request.solver), "solver", True
+        own["solver"] = (
+            self._split(request.solver, "solver", optional=True)
+            if by_part
+            else dict.fromkeys(self.parts, request.solver)
         )
         starts = self._split(steering.start, "start", optional=steering.start is None)
 

@@ -16,6 +16,7 @@ from dmmc.runtime.inputs import Time
 from dmmc.runtime.launch import Launcher
 from dmmc.runtime.network import Network
 from dmmc.runtime.reference import Reference
+from dmmc.runtime.selection import launch_rows
 
 
 @dataclass
@@ -52,7 +53,7 @@ class Stepper:
 
     def with_output(self, out: Tensor | None, x: Tensor, t: Time, s: Time, seed: Tensor) -> Tensor:
         given = {"out": out, "xt": x, "mask": self.mask, "t": t, "s": s, "seed": seed}
-        return self.launcher("step", self.sites, x.device, given, {"xs": (x.shape, x.dtype)})["xs"]
+        return launch_rows(self.launcher, "step", self.sites, x.device, given, {"xs": (x.shape, x.dtype)})["xs"]
 
     def with_network(self, network: Network, x: Tensor, t: Time, s: Time, seed: Tensor) -> Tensor:
         program = self.launcher.program

@@ -82,6 +82,9 @@ def gaussian_program(law: GaussianLaw, site: Site, predict: str | None, t_min: f
     is_even = bool((signals.max(axis=(1, 2)) <= _MOST_UNEVEN * signals.min(axis=(1, 2))).all())
     angle = np.max([0 * times if independent else turned(case, times) for case in scheme.flow.cases], axis=0)
     tabulated = not (independent or scheme.flow.by_site)
-    kernels += scheme.solver_kernels(is_even, Turning(scheme.flow.numbers, times) if tabulated else None)
+    # Where the drift mixes coordinates, as under momentum, splitting does better than mixing predictions.
+    kernels += scheme.solver_kernels(
+        is_even and not law.flow.is_coupled, Turning(scheme.flow.numbers, times) if tabulated else None
+    )
     program = timing.program(site, predict, kernels, times, ratios, law.flow.end_time, singular, angle)
     return replace(program, by_site=scheme.flow.by_site)

@@ -21,9 +21,8 @@ _LEAST_SIGNAL = 1e-7
 
 
 class GaussianSolvers(GaussianScheme):
-    def solver_kernels(self, is_even: bool, turning: Turning | None) -> list[Kernel]:
-        """Predictions of z₀ can be mixed if the signal `is_even` across directions."""
-        kernels = [self._flow(turning), self._forward(), *([self._multistep()] if is_even else [])]
+    def solver_kernels(self, mixes_predictions: bool, turning: Turning | None) -> list[Kernel]:
+        kernels = [self._flow(turning), self._forward(), *([self._multistep()] if mixes_predictions else [])]
         return kernels if self.predict == "score" else [*kernels, self._tilted()]
 
     def _moving(self, name: str, summary: str, z: Vector, *others: Output) -> Kernel:

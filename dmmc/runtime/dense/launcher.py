@@ -16,6 +16,7 @@ from dmmc.runtime.dense.call import Call
 from dmmc.runtime.dense.law import Law
 from dmmc.runtime.dense.passage import Passage
 from dmmc.runtime.launch import Launcher
+from dmmc.runtime.logits import Logits, window_of
 
 _CPU = torch.device("cpu")
 _CHUNK_ENTRIES = 2**21
@@ -75,6 +76,9 @@ class DenseLauncher(Launcher):
             if part.get("seed") is not None and not part["seed"].ndim:
                 part["seed"] = part["seed"] ^ (first << 8)  # rows are numbered anew in each part
             rows = min(size, batch - first)
+            for name in (name for name, value in values.items() if isinstance(value, Logits)):
+                window = window_of(values[name], first * sites, (first + rows) * sites, values.get("mask"))
+                part[name] = window.view(rows, sites, -1).to(home)
             wanted = {
                 name: ((rows, sites, *dims[len(shape) :]) if dims else (), dtype)
                 for name, (dims, dtype) in layouts.items()
@@ -97,7 +101,7 @@ class DenseLauncher(Launcher):
         with torch.no_grad():
             values |= self.run(f"before_{kernel}", shape, device, checked, names, "torch")
         for name in ("x0", "xt", "origin", "source", "target", "mask", "upstream", "out"):
-            if values.get(name) is not None:
+            if isinstance(values.get(name), Tensor):
                 values[name] = values[name].reshape(shape[0], -1, *values[name].shape[len(shape) :])
         for name, role in (("t", "now"), ("s", "then")):
             if values.get(name) is not None:

@@ -15,7 +15,7 @@ _NO_FLOW = "a probability flow carries the law of a diffusion alone, and this pr
 _NAMES = {
     "euler": "",
     "multistep": "it is not derived for this kind of process",
-    "multistep3": "it needs a Gaussian law whose signal fades at a like speed in every direction",
+    "multistep3": "it needs a Gaussian law whose coordinates drift apart from each other, at like speeds",
     "trapezoidal": "it is not derived for this kind of process",
     "ode": _NO_FLOW,
     "ode1": _NO_FLOW,
