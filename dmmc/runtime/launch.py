@@ -19,7 +19,7 @@ from dmmc.ir.program import Program
 from dmmc.runtime import backends
 from dmmc.runtime.backends import Compiled, Inputs, Layouts
 from dmmc.runtime.by_site import SiteParameters
-from dmmc.runtime.wide import WideCalls
+from dmmc.runtime.wide_solvers import WideSolvers
 
 # With fewer sites than this per sample, a CPU does better with vectors across samples than within one.
 _FEW_SITES = 8
@@ -53,7 +53,7 @@ class Launcher:
         self._kernels = program.kernels | {UNIFORMS.name: UNIFORMS}
         self._compiled: dict[Any, tuple[Compiled, list[str]]] = {}
         self._by_site = SiteParameters(program) if program.by_site else None
-        self._wide = None if program.coupling is None else WideCalls(program, self._run_kernel)
+        self._wide = None if program.coupling is None else WideSolvers(program, self._run_kernel)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Launcher, (self.program, self.backend)

@@ -19,8 +19,8 @@ Map = Callable[[Tensor], Tensor]
 
 _MOST_GROUPS, _LEAST_GROUPED = 16, 32
 _ENTRIES_PER_CHUNK = 2**21
-_PER_SAMPLE = ("t", "s", "weight")
-_PER_COORDINATE = ("out", "origin", "noise", "probe", "mean", "deviation", "correction")
+_PER_SAMPLE = ("t", "s", "weight", "weight_0", "weight_1", "weight_2")
+_PER_COORDINATE = ("out", "origin", "noise", "probe", "mean", "deviation", "correction", "tilt", "past_1", "past_2")
 _GEOMETRY = ("stretch", "stretch_slope")
 # What each call takes from the kernel of its own name.
 _STAGES = {
@@ -33,6 +33,9 @@ _STAGES = {
     "log_transition": ("origin", "state", "stretch"),
     "conditioning": ("state",),
     "step": ("state", "noise"),
+    "flow": ("state",),
+    "forward": ("state", "noise"),
+    "tilted": ("stretch",),
 }
 
 
@@ -99,7 +102,7 @@ class WideCalls:
             else:
                 results = self._in_parts(getattr(self, f"_{name}"), law, values)
         if "natural" in results:
-            last, output = ("stepped", "xs") if name == "step" else ("noised", "xt")
+            last, output = ("stepped" if name == "step" else "moved", "xs") if "xs" in layouts else ("noised", "xt")
             passed = {key: passed[key] for key in ("x0", "xt", "t", "mask") if key in passed}
             passed |= {"natural": results["natural"].view(whole), "out": given.get("out")}
             results |= self._launch(last, whole, device, passed, {output: layouts[output]}, *rest)
@@ -257,15 +260,19 @@ class WideCalls:
         total = (terms.double() + now.factor.pivots().log()).sum(-1) + law.mix.log_determinant()
         return {"values": -total - 0.5 * self.d * math.log(2 * math.pi)}
 
+    def _predicted_noise(self, law: WideLaw, now: Moments, y: Tensor, out: Tensor) -> Tensor:
+        prediction = self._prediction(law, now)
+        noise = prediction.from_out(out)
+        return noise + prediction.from_state(y) if prediction.from_state else noise
+
     def _step(self, law: WideLaw, values: Values) -> Values:
         """Draws z_s from the bridge between the predicted z₀ and z_t, which is exact in the affine part."""
         now, then = (law.at(values[key], self.coupling.last_time) for key in "ts")
         forward, back = law.between(now, then)
         link = then.covariance @ (now.whiten @ forward).T
         spread = (then.covariance + link @ link.T * -1).root()
-        prediction, y, out = self._prediction(law, now), now.centred(values["state"]), self._output(values)
-        noise = prediction.from_out(out)
-        noise = noise + prediction.from_state(y) if prediction.from_state else noise
+        y, out = now.centred(values["state"]), self._output(values)
+        noise = self._predicted_noise(law, now, y, out)
         if self.coupling.output == "velocity":
             cosine, sine, unit = self._angle(law, now)
             out = (cosine @ unit)(y) - sine(out)

@@ -1,7 +1,7 @@
 """The program of a wide Gaussian law. Its kernels work on one coordinate at a time, and products stay outside them.
 
 Each call of a model starts with the kernel of its own name, which checks the inputs, takes them to the Gaussian
-coordinate and draws any noise. "noised" and "stepped" lead back.
+coordinate and draws any noise. "noised", "stepped" and "moved" lead back.
 """
 
 from __future__ import annotations
@@ -48,7 +48,8 @@ def wide_program(law: WideGaussianLaw, site: Site, predict: str | None, t_min: f
     forcing = np.array(list(law.forcing.values())).reshape(-1, len(law.noise))
     coupling = Coupling(law.noise, forcing, series.series() if series else None, predict, clock.last_time, singular)
     program = timing.program(site, predict, kernels, times, ratios, law.end_time, singular, 0 * times)
-    return replace(program, coupling=coupling)
+    # A dense drift may turn the state faster than a few steps of the flow can follow, and the bridge is exact in that.
+    return replace(program, coupling=coupling, solver="euler" if series and not series.is_diagonal else program.solver)
 
 
 def density_free(program: Program) -> Kernel:
@@ -125,7 +126,8 @@ def _coordinate_kernels(law: WideGaussianLaw, site: Site, clock: Clock) -> list[
         "loss_from_noise": ((origin, *state), clock.after_zero),
         "log_transition": ((origin, *state), (*clock.after_zero, clean, noised)),
         "conditioning": (state, (*clock.after_zero, noised)),
-        "step": ((*state, noise), (*clock.backward, noised)),
+        **dict.fromkeys(("step", "flow", "forward"), ((*state, noise), (*clock.backward, noised))),
+        "tilted": (state, (*clock.after_zero, noised)),
     }
     summary = "One coordinate as z = g(x), with h = 1/g' and its derivatives, before any matrix product."
     kernels = [Kernel(name, summary, outputs, checks, MASK) for name, (outputs, checks) in stages.items()]  # type: ignore[arg-type]
@@ -134,6 +136,7 @@ def _coordinate_kernels(law: WideGaussianLaw, site: Site, clock: Clock) -> list[
         *kernels,
         Kernel("noised", summary, (row_output("xt", x, (x0,)),), (sites.noised_fits(x),), MASK),
         Kernel("stepped", summary, (row_output("xs", x, (xt,)),), (sites.stepped_fits(x),), MASK),
+        Kernel("moved", summary, (row_output("xs", x, (xt,)),), (sites.moved_fits(x),), MASK),
     ]
 
 
