@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from dmmc.runtime.model import Model
     from dmmc.training.loop import fit
     from dmmc.training.mlp import MLP
+    from dmmc.training.times import fit_times
 
 _HOMES = {
     "adapters.denoiser": ["from_diffusers"],
@@ -40,11 +41,12 @@ _HOMES = {
     "runtime.model": ["Model"],
     "training.loop": ["fit"],
     "training.mlp": ["MLP"],
+    "training.times": ["fit_times"],
 }
 __all__ = [
     "MLP", "Counts", "Derivation", "Error", "Finite", "Generator", "Interval", "Model", "Parameter", "Positive",
     "Product", "Projected", "Real", "Simplex", "Table", "Torus", "check", "compile", "derive", "diag", "fit",
-    "from_diffusers", "from_transformers", "processes", "t",
+    "fit_times", "from_diffusers", "from_transformers", "processes", "t",
 ]  # fmt: skip
 
 

@@ -23,7 +23,7 @@ ALLOWED = {
     "checking": {"language", "jumps", "laws", "ir", "runtime", "compiler", "sympy", "numpy", "scipy", "torch"},
     "adapters": {"compiler", "processes", "language", "runtime", "sympy", "torch"},
     "processes": {"language", "sympy", "torch"},
-    "training": {"ir", "runtime", "torch", "numpy", "tqdm"},
+    "training": {"ir", "runtime", "torch", "numpy", "scipy", "tqdm"},
 }
 
 
