@@ -6,7 +6,8 @@ from dmmc.ir import functions as fn
 from dmmc.ir.gradient import gradient
 from dmmc.ir.kernel import Kernel
 from dmmc.ir.matrix import Matrix, Vector, plus
-from dmmc.ir.nodes import Dice, Node, lift, named
+from dmmc.ir.nodes import Buffer, Dice, Level, Node, lift, named
+from dmmc.ir.ops import Kind
 from dmmc.schemes.common import MASK, loss_outputs, row_output
 from dmmc.schemes.dynamics import Dynamics
 
@@ -18,10 +19,14 @@ def training_cutoff(dynamics: Dynamics) -> Node:
     return dynamics.cutoff(time, 0.5 * time, fewest=16, most=1024)
 
 
-def sampling_cutoff(dynamics: Dynamics) -> Node:
-    """It shrinks with the step, and leaves so few larger jumps that a step seldom needs two."""
-    clock = dynamics.clock
-    return dynamics.cutoff(clock.t - clock.s, 0.5 * (clock.t + clock.s), fewest=0.02, most=0.04)
+def sampling_cutoff(dynamics: Dynamics, time: Node | None = None) -> Node:
+    """It shrinks with the step, and leaves so few larger jumps that a step seldom needs two.
+
+    A solver whose kernels cover different stretches of time gives them a `span` in the step's place.
+    """
+    clock, span = dynamics.clock, Buffer("span", Kind.FLOAT, Level.CONSTANT, default=0.0)[0]
+    duration = fn.where(span > 0, span, clock.t - clock.s)
+    return dynamics.cutoff(duration, 0.5 * (clock.t + clock.s) if time is None else time, fewest=0.02, most=0.04)
 
 
 def _dot(first: Vector, second: Vector) -> Node:

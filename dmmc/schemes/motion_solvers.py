@@ -30,7 +30,7 @@ def _kernel(dynamics: Dynamics, name: str, summary: str, xs: Vector, *others: Ou
 def motion_flow(dynamics: Dynamics) -> Kernel:
     """An Adams step along the probability flow b − ½∇·D − ½Ds, in the coordinates that steps are taken in."""
     sites, clock, x = dynamics.sites, dynamics.clock, dynamics.sites.load("xt")
-    values = dynamics.at(x, clock.t, sampling_cutoff(dynamics), Dice())
+    values = dynamics.at(x, clock.t, sampling_cutoff(dynamics, clock.t), Dice())
     noise = _noise(dynamics, values).named("diffusion")
     own = [
         (dynamics.drift[i] - dynamics.divergence(dynamics.diffusion.row(i)) / 2) / stretch

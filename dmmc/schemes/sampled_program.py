@@ -35,14 +35,14 @@ from dmmc.schemes.proposals import Proposals
 from dmmc.schemes.simulation import simulated_noising
 from dmmc.schemes.square_root import SquareRootScheme
 from dmmc.schemes.times import dial, first_time, mesh, time_kernel
-from dmmc.schemes.weighted import jump_loss, jump_pick
+from dmmc.schemes.weighted import jump_loss, jump_pick, multistep_pick
 from dmmc.schemes.wright_fisher import JacobiScheme, WrightFisherScheme
 
 _FIRST_NOISE, _FIRST_JUMPS = 3e-3, 1e-3
 _FULL_VARIANCE = 4
 # By here a thousandth of the slowest wave is left, and a network's errors outweigh its flow.
 _UNIFORM_VARIANCE = 22
-_STEPS_PER_PROGRESS, _MOST_STEPS = 64, 2**14
+_STEPS_PER_WORK, _MOST_STEPS = 64, 2**14
 _SCHEMES: dict[type, Callable[..., BoundedScheme]] = {
     ImagesLaw: ImagesScheme,
     JacobiLaw: JacobiScheme,
@@ -79,6 +79,10 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
         kernels += [] if exact else [motion_step(dynamics)]
     if not has_jumps:
         kernels += [motion_flow(dynamics), *([] if exact else [motion_forward(dynamics)])]
+    elif dynamics.moves:
+        # Under their own names they would pass for the whole process's flow and forward step.
+        motions = (motion_flow(dynamics), motion_forward(dynamics))
+        kernels += [replace(kernel, name=f"{kernel.name}_between_jumps") for kernel in motions]
     if has_jumps:
         proposals, clock = Proposals(dynamics), dynamics.clock
         propose = proposals.kernel(
@@ -92,6 +96,7 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
             ),
             jump_loss(objective, endless=bool(law.jumps.singulars), symmetric=outgoing == incoming),
             jump_pick(dynamics.sites, clock, choices.proposals),
+            multistep_pick(dynamics.sites, clock, choices.proposals),
         ]
     t_min, pace, timing, clock_face = _times(dynamics, choices.t_min, isinstance(law, ImagesLaw))
     named = {kernel.name: kernel for kernel in (*kernels, *own, timing)}
@@ -107,8 +112,8 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
         choices.proposals,
         dynamics.is_superlinear,
         by_coordinate=by_coordinate,
-        solver="euler" if has_jumps else "multistep",
-        dial=None if has_jumps else clock_face,
+        solver="trapezoidal" if has_jumps else "multistep",
+        dial=clock_face,
     )
 
 
@@ -209,11 +214,12 @@ def _times(dynamics: Dynamics, t_min: float | None, saturates: bool) -> tuple[fl
     )
     t_min = first_time(times, loud, t_min)
     age = np.hypot(spread, np.sqrt(every)) + 1e-300
-    progress = np.arcsinh(age) + 0.06 * np.log(age) + 0.1 * (relaxed + finite) + 1e-6 * times / times[-1]
-    timing = time_kernel(times, progress + 0.2 * np.log(age), t_min)
-    kept = np.append(t_min, times[times > t_min])
-    progress = np.interp(kept, times, progress)
-    steps = int(np.clip(_STEPS_PER_PROGRESS * (progress[-1] - progress[0]), Pace.steps, _MOST_STEPS))
+    common, kept = np.arcsinh(age) + 1e-6 * times / times[-1], np.append(t_min, times[times > t_min])
+    timing = time_kernel(times, common + 0.26 * np.log(age) + 0.1 * (relaxed + finite), t_min)
+    work = np.ptp(np.interp(kept, times, common + 0.06 * np.log(age) + 0.1 * (relaxed + finite)))
+    steps = int(np.clip(_STEPS_PER_WORK * work, Pace.steps, _MOST_STEPS))
+    # Narrow modes form while the noise is about their size, whatever that is, so no step may shrink it by much.
+    progress = np.interp(kept, times, common + 0.25 * np.log(age) + 0.05 * relaxed + 0.02 * finite)
     pace = Pace(tuple(kept.tolist()), tuple(progress.tolist()), steps, decodes_from_first=bool(jumps.components))
     unsettled &= times > t_min / 2
     clock_face = dial(times[unsettled], (np.arcsinh(2 * age) / 2 + 0.1 * relaxed)[unsettled])
