@@ -97,7 +97,9 @@ class Affine(Marginals):
 
     def log_density(self, t: float) -> np.ndarray:
         xi = self._xi
-        waves = self._data.characteristic(self._signal(t) * xi) * np.exp(self._exponent(xi, t) - 1j * xi * self.points[0])
+        waves = self._data.characteristic(self._signal(t) * xi) * np.exp(
+            self._exponent(xi, t) - 1j * xi * self.points[0]
+        )
         density = np.fft.irfft(waves.conj())
         return np.log(np.maximum(np.append(density, density[0]), _FLOOR * density.max()))
 
@@ -202,7 +204,9 @@ _PROCESSES: dict[str, tuple[Callable[[], dmmc.Generator], tuple[float, float], C
 }
 
 
-def cases(*names: str) -> Iterator[tuple[str, str, dmmc.Model, Callable[..., Tensor], tuple[int], Callable[..., float]]]:
+def cases(
+    *names: str,
+) -> Iterator[tuple[str, str, dmmc.Model, Callable[..., Tensor], tuple[int], Callable[..., float]]]:
     """(process, law, model, net, shape, error) for the processes with these `names`, or by default for all."""
     for name in names or _PROCESSES:
         declare, ends, marginals = _PROCESSES[name]

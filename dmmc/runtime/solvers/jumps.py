@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,8 +17,9 @@ from dmmc.runtime.stepping import Stepper
 
 # Sites jump in turns, and each turn sees the jumps of those before it. With more sites than this, they share turns.
 _MOST_TURNS = 8
-# The cutoff of small jumps is that of an Euler step this much shorter, since a step may now hold several jumps.
+# Small jumps are cut off as for an Euler step of this share of the length, since two in a row are now accounted for.
 _SPAN = 0.25
+_LEAST_STRIDE = 1e-4  # of progress, which stands still before t_min
 _FLOW, _FORWARD = "flow_between_jumps", "forward_between_jumps"
 
 
@@ -33,12 +33,14 @@ class JumpSplitting(Solver):
         super().__init__(name, stepper, grid, pace)
         self._program = program = stepper.launcher.program
         assert program.dial is not None
-        self._explicit, self._implicit, self._kept = Adams(program.dial, pace, grid, order=2).halves()
+        self._explicit, self._implicit, self._damping = Adams(program.dial, pace, grid, order=2).halves()
         # Each call's jumps start this long before it. These are Adams and Bashforth's weights, unless a step grows.
-        steps = -np.diff(grid)
-        self._leads = [0.0, *(np.minimum(steps[1:], steps[:-1]) ** 2 / (2 * steps[:-1])).tolist(), 0.0]
+        lengths = -np.diff(grid)
+        self._leads = [0.0, *(np.minimum(lengths[1:], lengths[:-1]) ** 2 / (2 * lengths[:-1])).tolist(), 0.0]
+        times = np.array(grid)
+        self._spans, self._middle_spans = (_spans(pace, grid, at) for at in (times, times[1:] + lengths / 2))
         self._slope: Tensor | None = None
-        self._hastes: dict[int, Tensor] = {}
+        self._hastes: dict[int, Tensor] = {}  # of each turn's sites
 
     @classmethod
     def serves(cls, name: str, program: Program) -> bool:
@@ -47,58 +49,61 @@ class JumpSplitting(Solver):
     def advance(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
         if not x.numel():
             return x
-        t, s = self.grid[step], self.grid[step + 1]
-        if self._slope is not None:
-            # The flow that ended the last step is implicit, and was only predicted.
-            share = self._kept[step - 1]
-            weights = {"weight_0": share * self._implicit[step], "weight_1": -share * self._explicit[step - 1]}
-            given = {"out": self._score(network, x, t), "past_1": self._slope, "span": self._span(t)}
-            x = self.stepper.launch(_FLOW, x, t, s, given | weights)["xs"]
-        x = self._jump(network, x, step, seed)
-        return self._move(network, x, step, seed) if _FLOW in self._program.kernels else x
+        if _FLOW not in self._program.kernels:
+            return self._jumped(network, x, step, seed)
+        x = self._corrected(network, x, step) if step else x
+        return self._moved(network, self._jumped(network, x, step, seed), step, seed)
 
     def _score(self, network: Network, x: Tensor, t: float) -> Tensor | None:
         return self.stepper.output(network, x, t) if self._program.reads(_FLOW, "out") else None
 
-    def _span(self, t: float) -> float:
-        """A smooth function of time alone, so that jumps and motion agree on the cutoff, on any grid."""
-        times, progress = np.array(self.pace.times), np.array(self.pace.progress)
-        stride = np.ptp(np.interp([0, self.grid[0]], times, progress)) / (len(self.grid) - 1)
-        return _SPAN * stride * float(np.interp(t, times, np.gradient(times, progress)))
+    def _corrected(self, network: Network, x: Tensor, step: int) -> Tensor:
+        """The flow that ended the last step is implicit, and was only predicted."""
+        t, s, share = self.grid[step], self.grid[step + 1], self._damping[step - 1]
+        weights = {"weight_0": share * self._implicit[step], "weight_1": -share * self._explicit[step - 1]}
+        given = {"out": self._score(network, x, t), "past_1": self._slope, "span": self._spans[step]}
+        return self.stepper.launch(_FLOW, x, t, s, given | weights)["xs"]
 
-    def _move(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
-        t, s, launch = self.grid[step], self.grid[step + 1], self.stepper.launch
-        given: dict[str, Any] = {"out": self._score(network, x, t), "span": self._span(t)}
+    def _moved(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
+        t, s, launch, weight = self.grid[step], self.grid[step + 1], self.stepper.launch, self._explicit[step]
+        out, span, middle = self._score(network, x, t), self._spans[step], self._middle_spans[step]
         if s == 0:
-            return launch("step", x, t, s, given | {"seed": seed})["xs"]
-        flowed = launch(_FLOW, x, t, s, given | {"weight_0": self._explicit[step]}, ("xs", "latest"))
-        self._slope, span = flowed["latest"], self._span((t + s) / 2)
-        x = launch(_FORWARD, flowed["xs"], t, s, {"seed": seed, "span": span})["xs"]
-        return launch(_FLOW, x, t, s, {"past_1": self._slope, "weight_1": self._explicit[step], "span": span})["xs"]
+            return launch("step", x, t, s, {"out": out, "seed": seed, "span": middle})["xs"]
+        flowed = launch(_FLOW, x, t, s, {"out": out, "weight_0": weight, "span": span}, ("xs", "latest"))
+        self._slope = flowed["latest"]
+        x = launch(_FORWARD, flowed["xs"], t, s, {"seed": seed, "span": middle})["xs"]
+        return launch(_FLOW, x, t, s, {"past_1": self._slope, "weight_1": weight, "span": span})["xs"]
 
-    def _jump(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
+    def _jumped(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
         """The order of turns reverses at each step, which cancels the first-order error of taking turns."""
         stepper, time, lead = self.stepper, self.grid[step], self._leads[step + 1]
         stretch = {"t": time + self._leads[step], "s": self.grid[step + 1] + lead, "lead": lead}
         batch, sites, count = len(x), math.prod(stepper.sites[1:]), self._program.proposals
         # With no length of time to average over, the proposals have the rates of this very instant.
-        drawn = stepper.candidates(x, time, math.nextafter(time, 0), seed, self._span(time))
+        drawn = stepper.candidates(x, time, math.nextafter(time, 0), seed, self._spans[step])
         x = x.clone(memory_format=torch.contiguous_format)
-        by_site = {
-            name: value.reshape(batch, sites, -1)
-            for name, value in (drawn | {"xt": x, "mask": stepper.mask}).items()
-            if value is not None
-        }
-        share = math.ceil(sites / _MOST_TURNS)
-        for first in range(0, sites, share)[:: -1 if step % 2 else 1]:
-            own = {name: value[:, first : first + share] for name, value in by_site.items()}
+        of_sites = drawn | {"xt": x} | ({} if stepper.mask is None else {"mask": stepper.mask})
+        each = math.ceil(sites / _MOST_TURNS)
+        for first in range(0, sites, each)[:: -1 if step % 2 else 1]:
+            own = {name: value.reshape(batch, sites, -1)[:, first : first + each] for name, value in of_sites.items()}
             state, rows = own["xt"], own["xt"].shape[:2]
             places = torch.arange(first, first + rows[1], device=x.device).repeat_interleave(count).expand(batch, -1)
-            targets = own["targets"].reshape(*places.shape, -1)
-            own["out"] = network.at_targets(x, time, places if sites > 1 else None, targets)
-            own |= {"here": network.potential(x, time), "haste": self._hastes.get(first), "seed": seed ^ (2 + first)}
+            there = network.at_targets(
+                x, time, places if sites > 1 else None, own["targets"].reshape(*places.shape, -1)
+            )
+            given = {"out": there, "here": network.potential(x, time), "haste": self._hastes.get(first)}
             layouts = {"xs": (state.shape, x.dtype), "next_haste": (rows, inputs.working_type(x))}
-            picked = stepper.launcher("multistep_pick", rows, x.device, own | stretch, layouts)
-            state.copy_(picked["xs"])
+            picked = stepper.launcher(
+                "multistep_pick", rows, x.device, own | given | stretch | {"seed": seed ^ (2 + first)}, layouts
+            )
+            state.copy_(picked["xs"])  # a view of x, which the next turn sees
             self._hastes[first] = picked["next_haste"]
         return x
+
+
+def _spans(pace: Pace, grid: list[float], times: np.ndarray) -> list[float]:
+    """What sets the cutoff at these times. It depends on the time alone, so jumps and motion agree on any grid."""
+    covered = np.interp(grid[0], pace.times, pace.progress) - pace.progress[0]
+    stride, levels = max(covered / (len(grid) - 1), _LEAST_STRIDE), np.interp(times, pace.times, pace.progress)
+    later, earlier = (np.interp(levels + side * stride / 2, pace.progress, pace.times) for side in (1, -1))
+    return (_SPAN * (later - earlier)).tolist()
