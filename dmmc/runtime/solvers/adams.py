@@ -22,38 +22,46 @@ def delayed(values: np.ndarray, steps: int = 1) -> np.ndarray:
 
 
 class Adams:
-    """`lengths` are the steps on the clock, and `rates` its rate at their `starts`.
+    """`readings` are the clock's at the dial's times, `lengths` the steps on it, and `rates` its rate at their `starts`.
 
     A call is `trusted` if its output tells of the data. Only those are extrapolated from.
     """
 
     def __init__(self, dial: Dial, pace: Pace, grid: list[float], order: int) -> None:
         times, rates, edges = np.array(dial.times), np.array(dial.rates), np.array(grid)
-        self._dial, self._times, self._edges = dial, times, np.minimum(edges, times[-1])
+        self._times, self._edges = times, np.minimum(edges, times[-1])
         self._progress = np.interp(times, pace.times, pace.progress)
-        self._readings = np.append(0, np.cumsum(np.diff(times) * (rates[1:] + rates[:-1]) / 2))
+        self._nodes = np.interp(self._edges, times, self._progress)
+        self._strides = np.maximum(-np.diff(self._nodes), 1e-12)
+        self.readings = np.append(0, np.cumsum(np.diff(times) * (rates[1:] + rates[:-1]) / 2))
         cell = np.clip(np.searchsorted(times, self._edges) - 1, 0, len(times) - 2)
         speeds = np.interp(self._edges, times, rates)
-        levels = self._readings[cell] + (self._edges - times[cell]) * (rates[cell] + speeds) / 2
+        levels = self.readings[cell] + (self._edges - times[cell]) * (rates[cell] + speeds) / 2
         self.lengths, self.rates = -np.diff(levels), speeds[:-1]
         self.trusted = (edges[:-1] <= dial.informed) & (edges[1:] < times[-1])
         self.starts = np.where(self.trusted, self._edges[:-1], edges[:-1])
         self._orders = np.minimum(np.cumsum(self.trusted), order)
 
-    def weights(self, by_information: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """Those of the mean over each step, and over the step before it as the new call tells that mean.
-
-        The mean is over the clock or else, for a bridge, over the information that the step gains. A prediction is
-        of second order at most, which is far steadier with a trained network and costs the corrected step no order.
-        """
-        measure = -np.array(self._dial.information) if by_information else self._readings
-        ends, nodes = (np.interp(self._edges, self._times, table) for table in (measure, self._progress))
-        strides = np.maximum(-np.diff(nodes), 1e-12)
+    def _points(self, measure: np.ndarray | None) -> np.ndarray:
+        """Gauss's points of each step under a `measure` that is given at the dial's times, as shares of its progress."""
+        if measure is None:
+            return np.tile(_POINTS, (len(self._strides), 1))
+        ends = np.interp(self._edges, self._times, measure)
         reached = np.interp(ends[:-1, None] + _POINTS * np.diff(ends)[:, None], measure, self._progress)
-        points = np.clip((nodes[:-1, None] - reached) / strides[:, None], 0, 1)
-        last, before = delayed(strides), delayed(strides, 2)
-        ahead = _interpolating(points, last / strides, before / strides, np.minimum(self._orders, 2))
-        return ahead, _interpolating(delayed(points) - 1, last / last, before / last, self._orders)
+        return np.clip((self._nodes[:-1, None] - reached) / self._strides[:, None], 0, 1)
+
+    def ahead(self, measure: np.ndarray | None = None) -> np.ndarray:
+        """The weights of the mean over each step.
+
+        They are of second order at most, which is far steadier with a trained network and costs a mended step no order.
+        """
+        near = delayed(self._strides) / self._strides
+        return _interpolating(self._points(measure), near, near, np.minimum(self._orders, 2))
+
+    def behind(self, measure: np.ndarray | None = None) -> np.ndarray:
+        """The weights of the mean over the step before, as the new call tells it."""
+        far = delayed(self._strides, 2) / delayed(self._strides)
+        return _interpolating(delayed(self._points(measure)) - 1, np.ones_like(far), far, self._orders)
 
 
 def _interpolating(points: np.ndarray, near: np.ndarray, far: np.ndarray, orders: np.ndarray) -> np.ndarray:

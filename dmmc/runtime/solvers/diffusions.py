@@ -61,8 +61,8 @@ class Flow(_Multistep):
         adams = self.adams
         # Kernels give slopes in time, and the weights are for slopes on the clock.
         rates = np.stack([delayed(adams.rates, age) for age in range(MOST_PAST_CALLS + 1)], axis=1)
-        ahead, behind = adams.weights()
-        ahead, behind = -adams.lengths[:, None] * ahead / rates, -delayed(adams.lengths)[:, None] * behind / rates
+        ahead = -adams.lengths[:, None] * adams.ahead(adams.readings) / rates
+        behind = -delayed(adams.lengths)[:, None] * adams.behind(adams.readings) / rates
         # Without trust, a step is Euler's in time, or past the dial's end none at all.
         ahead[~adams.trusted, 0] = (np.diff(grid) * (adams.starts <= self.dial.times[-1]))[~adams.trusted]
         mended = adams.trusted[:, None] & (name != "ode1")
@@ -80,7 +80,9 @@ class Exponential(_Multistep):
 
     def __init__(self, name: str, stepper: Stepper, grid: list[float], pace: Pace) -> None:
         super().__init__(name, stepper, grid, pace)
-        ahead, behind = self.adams.weights(by_information=True)
+        # A bridge weighs by the information gained. Short of third order, even weights overshoot less on long steps.
+        ahead = self.adams.ahead()
+        behind = self.adams.behind(-np.array(self.dial.information) if name == "multistep3" else None)
         self._weights = _named("weight", ahead[:, :-1])
         self._corrections = _named("correction", mending(ahead, behind) * delayed(self.adams.trusted)[:, None])
 
