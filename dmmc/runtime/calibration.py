@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dmmc.errors import Error
+from dmmc.runtime import ranks
 from dmmc.runtime.launch import Launcher
 from dmmc.runtime.sketch import MOST_VALUES, Histogram, Mixture
 
@@ -16,8 +17,9 @@ FORMAT = 1
 _CPU = torch.device("cpu")
 _MOST_JOINT_NUMBERS = 64
 _MOST_JOINT_COUNTS = 2**16
-# Training calibrates on at least 8 batches, until it has this many units or 512 batches.
-_ENOUGH_UNITS = 2**16
+# Training calibrates on at least 8 batches, until it has this many units or this many batches.
+_ENOUGH_UNITS, _MOST_BATCHES = 2**16, 512
+_UNITS_PER_BATCH = _ENOUGH_UNITS // 4
 _MOST_UNITS = 2**19
 
 
@@ -29,19 +31,44 @@ class Calibration:
         self._batches: list[Tensor] = []
         self._sketch: Mixture | Histogram | None = None
         self.is_open = True
+        self._rounds, self._is_agreed = 0, False  # of meetings with other ranks
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickled model carries the sketch, and never the data.
-        return vars(self) | {"_sketch": self.sketch(), "_batches": [], "is_open": self.sketch() is None}
+        kept = {"_sketch": self.sketch(), "_batches": [], "is_open": self.sketch() is None}
+        return vars(self) | kept | {"_rounds": 0, "_is_agreed": False}
 
-    def observe(self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None) -> None:
-        """Takes note of a training batch, which a kernel has checked."""
-        units = self._units(x0, shape, mask, _ENOUGH_UNITS // 4)
-        if len(units):
-            self._batches.append(units)
+    def observe(self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None, net: Any, training: bool) -> None:
+        """Takes note of a batch, which a kernel has checked. Under DDP, every rank takes note of all of theirs."""
+        wanted = training and self.is_open
+        if not self._is_agreed and (group := ranks.in_lock_step(net)) is not None:
+            share = max(1, _UNITS_PER_BATCH // group.size())
+            units = self._units(x0, shape, mask, share if wanted else 0).cpu()
+            self._agree(ranks.gathered((None if self.is_open else self.state(), units), group, x0))
+        elif wanted and not self._rounds:
+            self._add([self._units(x0, shape, mask, _UNITS_PER_BATCH)])
+
+    def _agree(self, offers: list[tuple[Tensor | None, Tensor]]) -> None:
+        """A rank that has a finished sketch hands it to all, as DDP does weights. Otherwise they pool their units.
+
+        Whether to meet again depends on the offers alone, so no rank can wait for one that has left.
+        """
+        if not self._rounds and self.is_open:
+            self._batches, self._sketch = [], None  # what this rank has seen alone
+        self._rounds += 1
+        finished = [state for state, _ in offers if state is not None]
+        if finished:
+            self.load(finished[0])
+        else:
+            self._add([units for _, units in offers])
+        self._is_agreed = not self.is_open or self._rounds == _MOST_BATCHES
+
+    def _add(self, parts: list[Tensor]) -> None:
+        if parts := [units for units in parts if len(units)]:
+            self._batches.append(_joined(parts))
             self._sketch = None
             count = len(self._batches)
-            if count == 512 or (count % 8 == 0 and sum(map(len, self._batches)) >= _ENOUGH_UNITS):
+            if count == _MOST_BATCHES or (count % 8 == 0 and sum(map(len, self._batches)) >= _ENOUGH_UNITS):
                 self.is_open = False
 
     def fit(self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None) -> None:
@@ -54,8 +81,7 @@ class Calibration:
 
     def sketch(self) -> Mixture | Histogram | None:
         if self._sketch is None and self._batches:
-            alike = len({batch.shape[1] for batch in self._batches}) == 1
-            units = torch.cat([(b if alike else b.flatten(0, 1)[:, None]).cpu() for b in self._batches])
+            units = _joined([batch.cpu() for batch in self._batches])
             origin = self._natural(units, units.shape[:2], None)
             if self._site.moves:
                 self._sketch = Histogram.fit_counts(origin)
@@ -137,3 +163,9 @@ class Calibration:
 
     def _layout(self) -> tuple[int, int]:
         return self._site.states, self._site.d or 1
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Units of unequal length are taken apart into their sites."""
+    alike = len({units.shape[1] for units in parts}) == 1
+    return torch.cat([units if alike else units.flatten(0, 1)[:, None] for units in parts])
