@@ -26,7 +26,8 @@ class Data:
     def __init__(self, source: Any, site: Site) -> None:
         self._source, self._site = source, site
         self._samples: Tensor | None = None
-        if _is_array(source):
+        self.is_array = _is_array(source)
+        if self.is_array:
             self._samples = _checked(source, site)
             self._head = [_subset(self._samples)]
         elif isinstance(source, Iterable) and not isinstance(source, str | bytes | dict):
@@ -50,6 +51,10 @@ class Data:
         if self.is_ragged:
             return torch.cat([batch.flatten(0, -2 if self._site.d else -1) for batch in self._head])
         return torch.cat(self._head)
+
+    def first(self) -> list[Tensor]:
+        """An array whole, or else the first batch. There is one tensor for each part of the model."""
+        return [self._head[0] if self._samples is None else self._samples]
 
     def batches(self, size: int) -> Iterator[Tensor]:
         """Random batches of `size` from an array, or an iterable's own, for as long as it starts again."""
@@ -101,7 +106,7 @@ class ProductData:
     """As `Data`, for a dict of arrays with one sample per row, or an iterable of dicts that are batches."""
 
     def __init__(self, source: Any, sites: Mapping[str, Site]) -> None:
-        self._source, self._sites = source, sites
+        self._source, self._sites, self.is_array = source, sites, isinstance(source, Mapping)
         self._first_pass = map(
             self._checked, source if isinstance(source, Iterable) and not isinstance(source, Mapping) else [source]
         )
@@ -121,8 +126,11 @@ class ProductData:
             for name, site in self._sites.items()
         }
 
+    def first(self) -> list[Tensor]:
+        return list(self._head[0].values())
+
     def batches(self, size: int) -> Iterator[dict[str, Tensor]]:
-        while isinstance(self._source, Mapping):
+        while self.is_array:
             rows = torch.randint(len(next(iter(self._head[0].values()))), (size,), device="cpu")
             yield {name: samples[rows] for name, samples in self._head[0].items()}
         yield from _passes(itertools.chain(self._head, self._first_pass), lambda: map(self._checked, self._source))

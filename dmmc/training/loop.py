@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,8 +16,10 @@ from tqdm.auto import tqdm
 from dmmc.errors import Error
 from dmmc.runtime import inputs, seeds
 from dmmc.runtime.model import Model
+from dmmc.training import settings
 from dmmc.training.arguments import require_counts, require_model
 from dmmc.training.batches import read
+from dmmc.training.checkpoint import Checkpoint
 
 _WARM_UP_SHARE = 0.05
 _LONGEST_GRADIENT = 1.0
@@ -34,6 +37,8 @@ def fit(
     weight: Callable[[Tensor], Any] | None = None,
     generator: torch.Generator | None = None,
     progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: int = 500,
 ) -> list[float]:
     """Calibrates `model` on `data`, trains `net` in place with Adam, and returns the loss at each step.
 
@@ -46,31 +51,52 @@ def fit(
         weight: A function of t, as in `Model.loss`.
         generator: The only source of randomness, that of dropout and of a DataLoader's shuffling included.
         progress: Whether to show a progress bar.
+        checkpoint: A file to save to, every `checkpoint_every` steps and at the end. If it exists, the same call
+            goes on from it, to the result that an unbroken run would have.
     """
     _check_options(model, steps, batch_size, lr, generator)
+    require_counts(checkpoint_every=checkpoint_every)
     weights = _trainable(net)
     device, dtype = inputs.placement(net)
     optimizer = torch.optim.Adam(weights, lr, betas=(0.9, 0.99))
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _share_of_peak(step, steps))
-    losses: list[float] = []
+    file = None if checkpoint is None else Checkpoint(checkpoint, model, net, optimizer)
+    drawn = int(seeds.draw(generator, 1, torch.device("cpu")))
+    seed = drawn if file is None or file.seed is None else file.seed
 
     def placed(x: Any) -> Tensor:
         return x.to(device, dtype if x.is_floating_point() else None)
 
-    with _seeded_by(generator), _training(net):
+    with seeds._global_seed(seed):
         source = read(data, model)
+    losses: list[float] = []
+    if file is not None:
+        options = {"steps": int(steps), "batch_size": int(batch_size), "lr": float(lr)}
+        seeded = {"generator": None if generator is None else drawn}
+        losses = file.resume(seed, settings.of_run(model, net, source, weight) | options | seeded)
+    if not losses:
         model.calibrate(source.preview())
-        with tqdm(total=steps, desc="training", disable=not progress) as bar:
-            for step, batch in zip(range(steps), source.batches(batch_size), strict=False):
+
+    batches = source.batches(batch_size)
+    with _training(net), tqdm(initial=len(losses), total=steps, desc="training", disable=not progress) as bar:
+        # An iterable may keep any state of its own, so the one way back to its place is to read it again.
+        for step in range(len(losses) if source.is_array or len(losses) == steps else 0, steps):
+            # Dropout and loaders know only the global generators. With a seed per step, no state of theirs is saved.
+            with seeds._global_seed(seed + step + 1):
+                if (batch := next(batches, None)) is None:
+                    break
+                if step < len(losses):
+                    continue
                 x0 = {name: placed(x) for name, x in batch.items()} if isinstance(batch, dict) else placed(batch)
-                loss = model.loss(net, x0, weight=weight, generator=generator)
-                losses.append(_differentiate(loss, weights, step))
+                losses.append(_differentiate(model.loss(net, x0, weight=weight), weights, step))
+                optimizer.param_groups[0]["lr"] = lr * _share_of_peak(step, steps)
                 optimizer.step()
                 optimizer.zero_grad()
-                schedule.step()
-                recent = losses[-_SHOWN_AVERAGE:]
-                bar.set_postfix(loss=sum(recent) / len(recent), refresh=False)
-                bar.update()
+            # Saving after the first step finds an unwritable place before any work can be lost.
+            if file is not None and (len(losses) in (1, steps) or len(losses) % checkpoint_every == 0):
+                file.save(losses)
+            recent = losses[-_SHOWN_AVERAGE:]
+            bar.set_postfix(loss=sum(recent) / len(recent), refresh=False)
+            bar.update()
     if len(losses) < steps:
         raise Error(
             f"data ran out after {len(losses)} of {steps} steps. Pass steps={len(losses)}, or an iterable "
@@ -95,13 +121,6 @@ def _differentiate(loss: Tensor, weights: list[nn.Parameter], step: int) -> floa
 
 def _share_of_peak(step: int, steps: int) -> float:
     return min(1, (step + 1) / (_WARM_UP_SHARE * steps)) * (1 + math.cos(math.pi * step / steps)) / 2
-
-
-def _seeded_by(generator: torch.Generator | None) -> contextlib.AbstractContextManager[None]:
-    """Dropout and data loaders know only the global generators, which are seeded, then put back."""
-    if generator is None:
-        return contextlib.nullcontext()
-    return seeds._global_seed(int(seeds.draw(generator, 1, generator.device)))
 
 
 @contextlib.contextmanager
