@@ -40,9 +40,9 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--seed", type=int, default=0, help="of the data, the training and the samples")
     demo.set_defaults(run=_demo)
 
-    show = commands.add_parser("show", help="print a generator's derivation, or write it as LaTeX")
+    show = commands.add_parser("show", help="print a generator's derivation, or write it as LaTeX or HTML")
     show.add_argument("spec", help="spec.py, spec.py:name, or a name from dmmc.processes")
-    show.add_argument("-o", "--output", type=Path, help="a .tex file to write, in place of printing")
+    show.add_argument("-o", "--output", type=Path, help="a .tex or .html file to write, in place of printing")
     show.set_defaults(run=_show)
 
     check = commands.add_parser("check", help="test a generator numerically; the exit status is 1 if a test fails")
@@ -62,8 +62,10 @@ def _show(arguments: argparse.Namespace) -> None:
     if arguments.output is None:
         print(dmmc.derive(_generator(arguments.spec)).text())
     else:
-        _check_output(arguments.output, ".tex")
-        arguments.output.write_text(dmmc.derive(_generator(arguments.spec)).document(), encoding="utf-8")
+        _check_output(arguments.output, ".tex", ".html")
+        derivation = dmmc.derive(_generator(arguments.spec))
+        content = derivation.document() if arguments.output.suffix.lower() == ".tex" else derivation.html()
+        arguments.output.write_text(content, encoding="utf-8")
 
 
 def _check(arguments: argparse.Namespace) -> None:

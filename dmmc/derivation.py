@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from typing import Any, overload
 
 import sympy as sp
@@ -10,13 +11,15 @@ import sympy as sp
 from dmmc.calculus import arguments, losses
 from dmmc.calculus.operators import Operators, Triplet
 from dmmc.display import latex, terminal
-from dmmc.display.appendix import appendix
-from dmmc.display.document import Document, Paragraph, Section
+from dmmc.display.appendix import appendix, declaration, side_by_side
+from dmmc.display.document import Document
 from dmmc.errors import Error
 from dmmc.language.generator import Generator
 from dmmc.language.product import Product
 from dmmc.laws import rules
 from dmmc.laws.base import Reference, Transition
+
+_NARROWEST = 345  # the article class's own width
 
 
 @overload
@@ -39,9 +42,20 @@ class _Shown:
     def _appendix(self) -> Document:
         raise NotImplementedError
 
-    def latex(self) -> str:
-        """The whole derivation as LaTeX, to paste into a paper that loads amsmath and amssymb."""
-        return latex.fragment(self._appendix)
+    def _declaration(self) -> Document:
+        raise NotImplementedError
+
+    def latex(self, width: float = latex.PAGE_WIDTH) -> str:
+        """The whole derivation as LaTeX, for a paper that loads amsmath and amssymb and has lines of `width` points."""
+        if not (isinstance(width, numbers.Real) and width >= _NARROWEST):
+            raise Error(f"width is that of a line in points, and must be at least {_NARROWEST}, not {width!r}.")
+        return latex.fragment(self._appendix, width)
+
+    def html(self) -> str:
+        """A page that needs no network: the derivation, a picture of the forward process, and the kernels."""
+        from dmmc.page import page  # it compiles the generator, and deriving does not otherwise need torch
+
+        return page(self.generator, self._appendix)
 
     def document(self) -> str:
         """`latex()` as a complete file that pdflatex builds."""
@@ -59,6 +73,9 @@ class _Shown:
 
     def _repr_latex_(self) -> str:
         return latex.notebook(self._appendix)
+
+    def _declaration_in_notebook(self) -> str:
+        return latex.notebook(self._declaration())
 
 
 class Derivation(_Shown):
@@ -130,6 +147,9 @@ class Derivation(_Shown):
     def _appendix(self) -> Document:
         return appendix(self.generator, self.transition, self.reference)
 
+    def _declaration(self) -> Document:
+        return declaration(self.generator)
+
     def _function(self, value: Any, name: str) -> sp.Expr:
         return arguments.function(value, name, self.generator.space)
 
@@ -148,11 +168,7 @@ class ProductDerivation(_Shown):
 
     @functools.cached_property
     def _appendix(self) -> Document:
-        summary = (
-            "The parts move independently, so the generator, its adjoint, the backward generator and the loss are each "
-            "the sum of the parts' own. In those the model and the marginal are functions of the whole state."
-        )
-        sections = [Section("Product", [Paragraph((summary,))])]
-        for name, part in self.parts.items():
-            sections += [Section(f"{name}: {title}", blocks) for title, blocks in part._appendix.sections]
-        return Document(f"Derivation for {', '.join(self.parts)}", sections)
+        return side_by_side({name: part._appendix for name, part in self.parts.items()})
+
+    def _declaration(self) -> Document:
+        return side_by_side({name: part._declaration() for name, part in self.parts.items()})

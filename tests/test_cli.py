@@ -63,7 +63,7 @@ def test_show_writes_a_latex_document(tmp_path):
         ("show refused.py", "refused.py:3: "),
         ("show broken.py", "broken.py:3: NameError"),
         ("show unfinished.py", "SyntaxError"),
-        ("show one.py -o out.html", "must end in .tex"),
+        ("show one.py -o out.pdf", "must end in .tex or .html"),
         ("show one.py -o absent/out.tex", "no folder absent"),
         ("demo -o out.txt", "must end in .png"),
     ],

@@ -14,7 +14,7 @@ from dmmc.calculus import losses
 from dmmc.calculus.operators import Operators
 from dmmc.display import latex, spelling, terminal, wide
 from dmmc.display.document import Block, Document, Equation, Paragraph, Section, Side
-from dmmc.display.notation import Notation
+from dmmc.display.notation import Notation, without_nesting
 from dmmc.language.exact import expressions
 from dmmc.language.generator import Generator
 from dmmc.language.spaces import Counts, Discrete, Finite, Interval, Positive, Simplex
@@ -42,6 +42,24 @@ def appendix(generator: Generator, transition: Law, reference: Law) -> Document:
         "Error bound": writer.error_bound(),
     }
     return Document(f"Derivation on {writer.space}", [Section(*section) for section in sections.items()])
+
+
+def declaration(generator: Generator) -> Document:
+    """The first section alone, which needs no law."""
+    return Document(f"Generator on {generator.space}", [Section("Generator", _Writer(generator).generator())])
+
+
+def side_by_side(parts: dict[str, Document]) -> Document:
+    """The document of a product, from those of its parts."""
+    names = [piece for name in parts for piece in (spelling.label(name), ", ")][:-1]
+    summary = (
+        " move independently, so the generator, its adjoint, the backward generator and the loss are each "
+        "the sum of the parts' own. In those the model and the marginal are functions of the whole state."
+    )
+    sections = [Section("Product", [Paragraph(("The parts ", *names, summary))])]
+    for name, part in parts.items():
+        sections += [section._replace(part=name) for section in part.sections]
+    return Document("Derivation for a product", sections)
 
 
 class _Writer:
@@ -194,7 +212,7 @@ class _Writer:
 
     def law(self, law: Law) -> list[Block]:
         blocks: list[Block] = [Paragraph((law.rule,)), *(Equation((s,)) for s in law.statements())]
-        for formula in law.formulas():
+        for formula in without_nesting(law.formulas()):
             label = Statement(formula.latex, formula.text)
             is_matrix = isinstance(formula.value, sp.MatrixBase)
             blocks += self.matrix(label, formula.value) if is_matrix else [self.equation(label, formula.value)]
@@ -264,8 +282,10 @@ class _Writer:
 
     def _definitions(self) -> list[Block]:
         """What each name in the declaration stands for, schedules first since they may use parameters."""
-        schedules = {s.args[:2] for s in self.terms.atoms(Schedule)}
-        at_time_t = sorted((Schedule(name, definition, t) for name, definition in schedules), key=lambda s: s.name)
+        # Rewriting can leave one schedule in several forms, and the shortest is shown.
+        forms = sorted(sp.ordered(self.terms.atoms(Schedule)), key=lambda s: -sp.count_ops(s.args[1].expr))
+        schedules = {s.name: Schedule(*s.args[:2], t) for s in forms}
+        at_time_t = [schedules[name] for name in sorted(schedules)]
         parameters = sorted(self.terms.atoms(Parameter), key=str)
         blocks: list[Block] = [self.equation(s, s.written_out()) for s in at_time_t]
         blocks += [self.equation(p, p.value) for p in parameters if p.array is None]

@@ -30,8 +30,15 @@ Block = Paragraph | Equation
 
 
 class Section(NamedTuple):
+    """`part` names the part of a product that it is about."""
+
     title: str
     blocks: list[Block]
+    part: str | None = None
+
+    @property
+    def heading(self) -> str:
+        return self.title if self.part is None else f"{self.part}: {self.title}"
 
     def runs(self) -> Iterator[Paragraph | list[Equation]]:
         """The blocks, with consecutive equations gathered to be aligned."""

@@ -11,7 +11,7 @@ from sympy.core.function import AppliedUndef
 from sympy.printing.latex import LatexPrinter
 
 from dmmc.display import spelling
-from dmmc.display.document import Document, Equation, Paragraph
+from dmmc.display.document import Document, Equation, Paragraph, Section
 from dmmc.display.layout import Layout
 from dmmc.display.notation import Indicator
 from dmmc.laws.base import Statement
@@ -20,12 +20,14 @@ _PREAMBLE = r"""\documentclass{article}
 \usepackage[a4paper, margin=25mm]{geometry}
 \usepackage{amsmath, amssymb}
 \setcounter{MaxMatrixCols}{16}
-\setlength{\parindent}{0pt}
+\raggedright
 \allowdisplaybreaks
 \begin{document}
 """
+PAGE_WIDTH = 455  # in points, between the margins above
 _TALL = re.compile(r"\\(frac|int|sum|begin|left|sqrt)")
 _WITHOUT_WIDTH = re.compile(r"\\(left|right|mathrm|mathbf|operatorname|[Bb]igg?[lr]|begin{\w+}|end{\w+})|\\,| ")
+_STACKED = re.compile(r"\\substack{(.*?) \\\\ .*?} }")
 
 
 class _Printer(Layout, LatexPrinter):
@@ -36,7 +38,9 @@ class _Printer(Layout, LatexPrinter):
 
     def width(self, text: str) -> float:
         """An estimate, in letters."""
-        flat = re.sub(r"\\(?!frac|sum|int|log|exp)[a-zA-Z]+", "x", _WITHOUT_WIDTH.sub("", text))
+        flat = _WITHOUT_WIDTH.sub("", _STACKED.sub(r"\1", text).replace(r"\ ", "{}x"))
+        flat = re.sub(r"\\(?!frac|sum|int|log|exp|a?(sin|cos|tan)|max|min)[a-zA-Z]+", "x", flat)
+        flat = re.sub("[MW]|[A-Zm]{2}", lambda wide: wide[0] + "x", flat)
         flat = re.sub("[-+=<>]", "ooo", flat.replace(r"\frac", "\t").replace("\\", ""))
         while "{" in flat:
             reduced = re.sub(r"\t{([^{}]*)}{([^{}]*)}", lambda m: max(m[1], m[2], key=len) + "x", flat)
@@ -74,7 +78,7 @@ class _Printer(Layout, LatexPrinter):
 
     def _print_log(self, expr: sp.log, exp: Any = None) -> str:
         inside = self._print(expr.args[0])
-        bare = expr.args[0].is_Symbol or isinstance(expr.args[0], AppliedUndef)
+        bare = isinstance(expr.args[0], AppliedUndef)  # log x (1 − x) would read as the logarithm of a product
         return rf"\log {inside}" if bare else rf"\log{self.brackets(inside)}"
 
     def _print_Indicator(self, expr: Indicator) -> str:
@@ -85,9 +89,10 @@ class _Printer(Layout, LatexPrinter):
         return r"\begin{pmatrix} " + r" \\[2pt] ".join(rows) + r" \end{pmatrix}"
 
 
-def fragment(document: Document) -> str:
-    """Sections that need amsmath and amssymb."""
-    return _render(document, r"\subsection*{%s}", "\\begin{align*}\n%s\n\\end{align*}", spelling.latex_text)
+def fragment(document: Document, width: float = PAGE_WIDTH) -> str:
+    """Sections that need amsmath and amssymb, for lines of `width` points."""
+    equations = "\\begin{align*}\n%s\n\\end{align*}"
+    return _render(document, _paper_heading, equations, spelling.latex_text, width)
 
 
 def standalone(document: Document) -> str:
@@ -98,7 +103,7 @@ def standalone(document: Document) -> str:
 def notebook(document: Document) -> str:
     """A notebook typesets what stands between dollar signs, and shows the rest as it is."""
     equations = "$$\\begin{aligned}\n%s\n\\end{aligned}$$"
-    return _render(document, r"$$\textbf{%s}$$", equations, lambda text: text.replace("$", r"\$"))
+    return _render(document, _notebook_heading, equations, str, PAGE_WIDTH)
 
 
 def spelled(side: Any) -> str:
@@ -111,29 +116,41 @@ def width(side: Any) -> float:
     return printer.width(printer.doprint(side)) / printer.room
 
 
-def _render(document: Document, heading: str, equations: str, prose: Callable[[str], str]) -> str:
+def rows(equations: list[Equation], width: float = PAGE_WIDTH) -> list[tuple[str, str]]:
+    """What stands to the left and to the right of the point where the lines are aligned."""
+    printer = _Printer()
+    margin = max(printer.width(printer.doprint(equation.sides[0])) for equation in equations)
+    room = printer.room * width / PAGE_WIDTH - margin - 3
+    found = []
+    for left, *rights in (equation.sides for equation in equations):
+        found += [(printer.doprint(left), "")] * (not rights)
+        for i, right in enumerate(rights):
+            first, *more = printer.lines(right, room)
+            found += [("" if i else printer.doprint(left), f"= {first}"), *(("", rf"\qquad {line}") for line in more)]
+    return found
+
+
+def _paper_heading(section: Section) -> str:
+    return rf"\subsection*{{{spelling.latex_text(section.heading)}}}"
+
+
+def _notebook_heading(section: Section) -> str:
+    # MathJax has no escapes in text mode, so a user's name is set as mathematics.
+    part = "" if section.part is None else rf"{spelling.label(section.part).latex}\colon "
+    return rf"$${part}\textbf{{{section.title}}}$$"
+
+
+def _render(
+    document: Document, heading: Callable[[Section], str], equations: str, prose: Callable[[str], str], width: float
+) -> str:
     sections = []
     for section in document.sections:
-        lines = [heading % prose(section.title)]
+        lines = [heading(section)]
         for run in section.runs():
             if isinstance(run, Paragraph):
                 lines.append("".join(prose(p) if isinstance(p, str) else f"${p.latex}$" for p in run.parts))
             else:
-                lines.append(equations % " \\\\\n".join(_rows(run)))
+                aligned = (f"{left} &{right}".lstrip() if right else left for left, right in rows(run, width))
+                lines.append(equations % " \\\\\n".join(aligned))
         sections.append("\n".join(lines) + "\n")
     return "\n".join(sections)
-
-
-def _rows(equations: list[Equation]) -> list[str]:
-    printer = _Printer()
-    room = printer.room - max(printer.width(printer.doprint(equation.sides[0])) for equation in equations) - 3
-    rows = []
-    for left, *rights in (equation.sides for equation in equations):
-        rows.append(printer.doprint(left))
-        for i, right in enumerate(rights):
-            first, *more = printer.lines(right, room)
-            if i:
-                rows.append("")
-            rows[-1] = f"{rows[-1]} &= {first}".lstrip()
-            rows += [rf"&\qquad {line}" for line in more]
-    return rows

@@ -13,12 +13,13 @@ from sympy.core.function import AppliedUndef
 from sympy.printing.printer import Printer
 
 from dmmc.display import ordering, spelling
-from dmmc.display.notation import Over
+from dmmc.display.notation import Indicator, Over, by_indicators
 from dmmc.display.ordering import is_negative
 from dmmc.language.symbols import Coordinate, Entry, Schedule
 from dmmc.laws.base import Statement
 
 _INDENT = 4
+_LEAST_ROOM = 24  # however deep a term stands, one this short is not broken
 _RELATIONS = {"==": "=", "!=": "≠", "<": "<", "<=": "≤", ">": ">", ">=": "≥"}
 
 
@@ -71,16 +72,17 @@ class Layout(Printer, abc.ABC):
         if isinstance(expr, tuple):
             return [Chunk(self.pick(term)) for term in expr]
         whole = self._print(expr)
-        if isinstance(expr, Statement) or expr.is_Matrix or self.width(whole) <= room:
+        if isinstance(expr, Statement) or expr.is_Matrix or self.width(whole) <= max(room, _LEAST_ROOM):
             return [Chunk(whole)]
         chunks: list[Chunk] = []
-        if expr.is_Add or is_negative(expr):
+        if expr.is_Add or (isinstance(expr, sp.Expr) and is_negative(expr)):
             for sign, term in self._signed_terms(expr):
                 first, *rest = self._factor_chunks(term, room) if term.is_Add else self._chunks(term, room)
                 chunks += [Chunk(sign + first.text, opens_line=bool(chunks and rest)), *rest]
             return chunks
-        if expr.is_Mul and len(factors := _breakable_factors(expr)) > 1:
-            for factor in factors:
+        if expr.is_Mul:
+            factors = _breakable_factors(expr)
+            for factor in factors if len(factors) > 1 else expr.args:
                 first, *rest = self._factor_chunks(factor, room)
                 chunks += [Chunk(first.text, is_factor=bool(chunks)), *rest]
             return chunks
@@ -90,9 +92,31 @@ class Layout(Printer, abc.ABC):
             return _wrapped(head, self._factor_chunks(expr.args[3], room), tail)
         if expr.is_Pow and not expr.base.is_Atom:
             return _wrapped(opening, self._chunks(expr.base, room), self.power(closing, expr.exp))
-        if isinstance(expr, sp.exp | sp.log):
-            return _wrapped(self.sign(type(expr).__name__) + opening, self._chunks(expr.args[0], room), closing)
+        if isinstance(expr, sp.Piecewise):
+            return self._chunks(by_indicators(expr), room)
+        if isinstance(expr, Indicator):
+            return _wrapped(self.sign("1") + opening, self._chunks(expr.args[0], room), closing)
+        if isinstance(expr, sp.And | sp.Or):
+            word = self.sign("∧" if isinstance(expr, sp.And) else "∨")
+            return _listed([_wrapped("(", self._chunks(arg, room - 4), ")") for arg in expr.args], f" {word}")
+        if isinstance(expr, sp.core.relational.Relational):
+            sides = [self._chunks(side, room - 4) for side in expr.args]
+            return _listed(sides, f" {self.sign(_RELATIONS[expr.rel_op])}")
+        if isinstance(expr, sp.Function | sp.Max | sp.Min | Entry):
+            arguments = expr.indices if isinstance(expr, Entry) else expr.args
+            listed = _listed([self._chunks(argument, room - 6) for argument in arguments], ",")
+            return _wrapped(self._function_name(expr) + opening, listed, closing)
+        if expr.is_Pow and not expr.exp.is_Atom:
+            return self._chunks(sp.exp(sp.log(expr.base) * expr.exp, evaluate=False), room)
         return [Chunk(whole)]
+
+    def _function_name(self, call: sp.Expr) -> str:
+        if isinstance(call, Entry | AppliedUndef):
+            return self._named(call.table.name if isinstance(call, Entry) else call.name)
+        name = type(call).__name__
+        return self.pick(
+            spelling.operator({"KroneckerDelta": "δ", "DiracDelta": "δ", "gamma": "Γ"}.get(name, name.lower()))
+        )
 
     def _factor_chunks(self, factor: sp.Expr, room: float) -> list[Chunk]:
         chunks = self._chunks(factor, room - 2)
@@ -207,6 +231,10 @@ class Layout(Printer, abc.ABC):
 def _wrapped(before: str, chunks: list[Chunk], after: str) -> list[Chunk]:
     chunks = [Chunk(before + chunks[0].text), *chunks[1:]]
     return [*chunks[:-1], chunks[-1]._replace(text=chunks[-1].text + after)]
+
+
+def _listed(items: list[list[Chunk]], separator: str) -> list[Chunk]:
+    return [chunk for item in items[:-1] for chunk in _wrapped("", item, separator)] + items[-1]
 
 
 def _is_flat(expr: sp.Expr) -> bool:

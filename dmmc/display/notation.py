@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from typing import Any
 
 import sympy as sp
 from sympy.core.function import AppliedUndef
 
+from dmmc.calculus.budget import within_budget
+from dmmc.calculus.integrals import is_tame
 from dmmc.calculus.jump_integral import JumpIntegral
 from dmmc.calculus.rewrites import constant_and_rest
 from dmmc.calculus.state_sum import StateSum
 from dmmc.language.spaces import Space
 from dmmc.language.symbols import Coordinate, Entry, Schedule, t
-from dmmc.laws.base import Statement
+from dmmc.laws.base import Formula, Statement
 
 
 class Indicator(sp.Expr):
@@ -58,6 +61,10 @@ class Notation:
             return Indicator(self(node.args[0]) > 0)
         if (guarded := _guarded(node)) is not None:
             return Indicator(self(guarded[0])) * self(guarded[1])
+        if node.is_Add:
+            known, unknown = node.as_independent(AppliedUndef, as_Add=True)
+            if (plain := _without_false_poles(known)) is not None:
+                return self(plain + unknown)
         args = [self(arg) for arg in node.args]
         if isinstance(node, AppliedUndef) and not node.has(t) and (vector := self.vector(args)) is not None:
             return node.func(vector)
@@ -107,6 +114,62 @@ class Notation:
             if 1 < len(group) == self.space.d and whole is not None and set(group) <= set(terms):
                 terms = [term for term in terms if term not in group] + [scale * sp.Abs(whole, evaluate=False) ** 2]
         return terms
+
+
+def without_nesting(formulas: list[Formula]) -> list[Formula]:
+    """Where one integral stands inside another, the signal α_t = exp ∫ … is called by its name."""
+    signal = next((f.value for f in formulas if f.text == "α_t" and isinstance(f.value, sp.exp)), None)
+    if signal is None or not signal.has(sp.Integral):
+        return formulas
+
+    def named(power: sp.exp) -> sp.Expr:
+        scale, integral = power.exp.as_independent(sp.Integral, as_Add=False)
+        own_scale, own = signal.exp.as_independent(sp.Integral, as_Add=False)
+        if not (isinstance(integral, sp.Integral) and isinstance(own, sp.Integral)):
+            return power
+        (variable, _, end), (own_variable, _, _) = integral.limits[0], own.limits[0]
+        if integral.function.xreplace({variable: own_variable}) != own.function:
+            return power
+        return sp.Symbol(f"alpha_{end.name}", positive=True) ** (scale / own_scale)
+
+    def is_nested(value: sp.Basic) -> bool:
+        return any(integral.function.has(sp.Integral) for integral in value.atoms(sp.Integral))
+
+    return [
+        f._replace(value=f.value.xreplace({power: named(power) for power in f.value.atoms(sp.exp)}))
+        if is_nested(f.value)
+        else f
+        for f in formulas
+    ]
+
+
+def by_indicators(cases: sp.Piecewise) -> sp.Expr:
+    """The same as a sum, which can be broken over lines."""
+    terms, earlier = [], sp.false
+    for value, condition in cases.args:
+        terms.append(Indicator(condition & ~earlier) * value)
+        earlier |= condition
+    return sp.Add(*terms)
+
+
+@functools.lru_cache(maxsize=256)
+def _without_false_poles(total: sp.Expr) -> sp.Expr | None:
+    """The sum with no denominators, if they all cancel. Differentiating a logarithm leaves such terms."""
+    # By name, since one schedule may be there in several forms.
+    opaque = sp.ordered(total.atoms(sp.Function, Schedule, Entry, sp.Integral))
+    dummies: dict[str, sp.Dummy] = defaultdict(sp.Dummy)
+    masks = {node: dummies[str(node)] for node in opaque}
+    masked = total.xreplace(masks)
+    has_pole = any(power.base.is_Add and power.exp.is_negative for power in masked.atoms(sp.Pow))
+    if not (has_pole and masked.is_rational_function() and is_tame(masked)):
+        return None
+
+    def cancelled() -> sp.Expr | None:
+        above, below = sp.fraction(sp.cancel(masked))
+        return sp.collect(above / below, list(dummies.values()), sp.factor) if below.is_Number else None
+
+    plain = within_budget(cancelled, 150_000)
+    return None if plain is None else plain.xreplace({mask: node for node, mask in masks.items()})
 
 
 def _without_index(component: sp.Expr, index: int | None, suffix: str = "") -> sp.Expr | None:

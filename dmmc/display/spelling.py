@@ -25,9 +25,13 @@ _MATH = {letter: f"\\{name} " for name, letter in _GREEK.items()} | {
     "∇": r"\nabla ", "∂": r"\partial ", "∫": r"\int ", "∑": r"\sum ", "∞": r"\infty ", "→": r"\to ",
     "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≲": r"\lesssim ", "∝": r"\propto ", "∈": r"\in ", "‖": r"\,\|\,",
     "…": r"\dots ", "′": "'", "²": "^2", "ᵀ": r"^\top ", "₀": "_0", "ℝ": r"\mathbb{R}", "𝔼": r"\mathbb{E}",
-    "𝔏": r"\mathfrak{L}", "ŝ": r"\hat s",
+    "𝔏": r"\mathfrak{L}", "ŝ": r"\hat s", "∧": r"\wedge ", "∨": r"\vee ",
 }  # fmt: skip
-_ACCENTS = {"\N{COMBINING MACRON}": r"\bar ", "\N{COMBINING TILDE}": r"\tilde "}
+_ACCENTS = {
+    "\N{COMBINING MACRON}": r"\bar ", "\N{COMBINING TILDE}": r"\tilde ", "\N{COMBINING ACUTE ACCENT}": r"\acute ",
+    "\N{COMBINING GRAVE ACCENT}": r"\grave ", "\N{COMBINING CIRCUMFLEX ACCENT}": r"\hat ",
+    "\N{COMBINING DIAERESIS}": r"\ddot ", "\N{COMBINING CARON}": r"\check ", "\N{COMBINING DOT ABOVE}": r"\dot ",
+}  # fmt: skip
 _WORDS = {"log": r"\log ", "exp": r"\exp ", "KL": r"\mathrm{KL}", "*": "^*", ":": r"\mathbin{:}"}
 
 _IN_MATH = {c: "\\" + c for c in "#$%&_{} "} | {
@@ -35,6 +39,9 @@ _IN_MATH = {c: "\\" + c for c in "#$%&_{} "} | {
 }  # fmt: skip
 _IN_TEXT = {c: "\\" + c for c in "#$%&_{}"} | {c: f"${_IN_MATH.get(c, c)}$" for c in "\\^~<>|"}
 _IN_TEXT["é"] = r"\'e"
+# pdflatex has no glyph for most of Unicode, so such a character is shown by its number.
+_NUMBERED = re.compile(r"\[U{\+}([0-9A-F]{4,6})\]")
+_LONGEST_WORD = 24
 
 
 def written(source: str) -> Statement:
@@ -51,8 +58,8 @@ def written(source: str) -> Statement:
 def name(given: str) -> Statement:
     """`sigma_max` is σ with the subscript max, and `x0_1` is x with the subscripts 0 and 1."""
     parts = re.fullmatch(r"([^\W\d_]+)(\d*)((?:_[^\W_]+)*)", given)
-    if parts is None:
-        return _word(given)
+    if parts is None or len(given) > 2 * _LONGEST_WORD:
+        return label(given)
     stem = _word(parts[1])
     subscripts = [_word(part) for part in (parts[2], *parts[3].split("_")) if part]
     if not subscripts:
@@ -69,13 +76,39 @@ def _word(word: str) -> Statement:
         return Statement(_MATH[word].strip(), word)
     if re.fullmatch("[a-zA-Z]|[0-9]+", word):
         return Statement(word, word)
-    latex = "".join(_IN_MATH.get(c) or (c if _is_plain(c) else _as_math(c)) for c in word)
-    return Statement(rf"\mathrm{{{latex}}}", printable(word))
+    return label(word)
+
+
+def label(word: str) -> Statement:
+    """Upright text within a formula. Since a line cannot break there, a long one is stacked in rows."""
+    rows, length = [""], 0
+    for character in word:
+        spelled = _IN_MATH.get(character) or (character if _is_plain(character) else _as_math(character))
+        size = 8 if _NUMBERED.match(spelled) else 1
+        if length + size > _LONGEST_WORD:
+            rows, length = [*rows, ""], 0
+        rows[-1], length = rows[-1] + spelled, length + size
+    latex = r" \\ ".join(rf"\mathrm{{{row}}}" for row in rows)
+    return Statement(latex if len(rows) == 1 else rf"{{\substack{{{latex} }}}}", printable(word))
+
+
+def operator(word: str) -> Statement:
+    return Statement(_MATH.get(word) or rf"\operatorname{{{word}}}", word)
+
+
+def with_unicode(latex: str) -> str:
+    """For a renderer that has every glyph. What is not printable keeps its number."""
+    return _NUMBERED.sub(lambda found: c if (c := chr(int(found[1], 16))).isprintable() else found[0], latex)
 
 
 def latex_text(sentence: str) -> str:
     """A plain sentence, in the ASCII that pdflatex reads without extra packages."""
-    return "".join(_IN_TEXT.get(c) or (c if _is_plain(c) else f"${_as_math(c)}$") for c in sentence)
+    words = []
+    for word in sentence.split(" "):
+        spelled = [_IN_TEXT.get(c) or (c if _is_plain(c) else f"${_as_math(c)}$") for c in word]
+        is_long = len(word) > _LONGEST_WORD or any(map(_NUMBERED.search, spelled))
+        words.append((r"\allowbreak{}" * is_long).join(spelled))
+    return " ".join(words)
 
 
 def printable(text: str) -> str:
@@ -89,8 +122,10 @@ def _is_plain(character: str) -> bool:
 def _as_math(character: str) -> str:
     if character in _MATH:
         return f"{{{_MATH[character].strip()}}}"
-    base = unicodedata.normalize("NFKD", character)[0]
-    return base if base.isascii() and base.isalnum() else f"[U{{+}}{ord(character):04X}]"
+    base, *marks = unicodedata.normalize("NFD", character)
+    if base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"{{{_ACCENTS[marks[0]]}{base}}}"
+    return f"[U{{+}}{ord(character):04X}]"
 
 
 def decimal(number: sp.Rational) -> Statement | None:

@@ -98,7 +98,8 @@ class _Printer(Layout, StrPrinter):
 def render(document: Document) -> str:
     parts = [f"{document.title}\n{'=' * len(document.title)}"]
     for section in document.sections:
-        parts.append(f"{section.title}\n{'-' * len(section.title)}")
+        title = spelling.printable(section.heading)
+        parts.append(f"{title}\n{'-' * len(title)}")
         parts += [_paragraph(run) if isinstance(run, Paragraph) else _equations(run) for run in section.runs()]
     return "\n\n".join(parts)
 
