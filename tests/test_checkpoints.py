@@ -15,7 +15,7 @@ import dmmc
 from dmmc.processes import masking, variance_preserving
 
 DATA = (torch.arange(80).view(40, 2) * 37 % 64 - 32) / 16  # the same bits on every machine
-VP = dmmc.compile(variance_preserving(), backend="torch")
+VP = dmmc.compile(variance_preserving(), t_min=4.1e-5, backend="torch")
 FORMAT_1 = Path(__file__).with_name("fit_format_1.pt")
 
 

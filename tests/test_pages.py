@@ -107,6 +107,11 @@ def test_a_schedule_that_sympy_has_rearranged_is_still_one_schedule():
     assert re.findall(r"β\(t\) = .*", text) == ["β(t) = 19.9 t + 0.1"]
 
 
+def test_cases_that_are_broken_over_lines_stay_one_factor():
+    forward = " ".join(dmmc.derive(LONG["cases"]()).text().split("L f = ")[1].split("\n\n")[0].split())
+    assert re.match(r"\[.sin\(x\) .* 1{x < 0} − x · 1{x ≥ 0}\] . ∂_x f", forward), forward
+
+
 @pytest.fixture(scope="module")
 def derivations():
     catalogue = {name: getattr(dmmc.processes, name) for name in dmmc.processes.__all__}

@@ -284,7 +284,7 @@ class _Writer:
         """What each name in the declaration stands for, schedules first since they may use parameters."""
         # Rewriting can leave one schedule in several forms, and the shortest is shown.
         forms = sorted(sp.ordered(self.terms.atoms(Schedule)), key=lambda s: -sp.count_ops(s.args[1].expr))
-        schedules = {s.name: Schedule(*s.args[:2], t) for s in forms}
+        schedules = {s.name: Schedule(s.args[0], s.args[1], t) for s in forms}
         at_time_t = [schedules[name] for name in sorted(schedules)]
         parameters = sorted(self.terms.atoms(Parameter), key=str)
         blocks: list[Block] = [self.equation(s, s.written_out()) for s in at_time_t]

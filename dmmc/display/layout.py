@@ -93,7 +93,7 @@ class Layout(Printer, abc.ABC):
         if expr.is_Pow and not expr.base.is_Atom:
             return _wrapped(opening, self._chunks(expr.base, room), self.power(closing, expr.exp))
         if isinstance(expr, sp.Piecewise):
-            return self._chunks(by_indicators(expr), room)
+            return _wrapped(opening, self._chunks(by_indicators(expr), room - 2), closing)
         if isinstance(expr, Indicator):
             return _wrapped(self.sign("1") + opening, self._chunks(expr.args[0], room), closing)
         if isinstance(expr, sp.And | sp.Or):
@@ -104,6 +104,7 @@ class Layout(Printer, abc.ABC):
             return _listed(sides, f" {self.sign(_RELATIONS[expr.rel_op])}")
         if isinstance(expr, sp.Function | sp.Max | sp.Min | Entry):
             arguments = expr.indices if isinstance(expr, Entry) else expr.args
+            arguments = arguments[:1] if isinstance(expr, sp.DiracDelta) else arguments  # the rest is in its name
             listed = _listed([self._chunks(argument, room - 6) for argument in arguments], ",")
             return _wrapped(self._function_name(expr) + opening, listed, closing)
         if expr.is_Pow and not expr.exp.is_Atom:
@@ -113,10 +114,10 @@ class Layout(Printer, abc.ABC):
     def _function_name(self, call: sp.Expr) -> str:
         if isinstance(call, Entry | AppliedUndef):
             return self._named(call.table.name if isinstance(call, Entry) else call.name)
+        if isinstance(call, sp.DiracDelta):
+            return self.sign("δ" + "′" * int(sum(call.args[1:])))
         name = type(call).__name__
-        return self.pick(
-            spelling.operator({"KroneckerDelta": "δ", "DiracDelta": "δ", "gamma": "Γ"}.get(name, name.lower()))
-        )
+        return self.pick(spelling.operator({"KroneckerDelta": "δ", "gamma": "Γ"}.get(name, name.lower())))
 
     def _factor_chunks(self, factor: sp.Expr, room: float) -> list[Chunk]:
         chunks = self._chunks(factor, room - 2)
@@ -225,7 +226,7 @@ class Layout(Printer, abc.ABC):
         return self._call(self.sign("δ"), sorted(expr.args, key=lambda arg: not isinstance(arg, Coordinate)))
 
     def _print_DiracDelta(self, expr: sp.DiracDelta) -> str:
-        return self._call(self.sign("δ" + "′" * int(sum(expr.args[1:]))), expr.args[:1])
+        return self._call(self._function_name(expr), expr.args[:1])
 
 
 def _wrapped(before: str, chunks: list[Chunk], after: str) -> list[Chunk]:

@@ -59,7 +59,7 @@ def name(given: str) -> Statement:
     """`sigma_max` is σ with the subscript max, and `x0_1` is x with the subscripts 0 and 1."""
     parts = re.fullmatch(r"([^\W\d_]+)(\d*)((?:_[^\W_]+)*)", given)
     if parts is None or len(given) > 2 * _LONGEST_WORD:
-        return label(given)
+        return _word(given)
     stem = _word(parts[1])
     subscripts = [_word(part) for part in (parts[2], *parts[3].split("_")) if part]
     if not subscripts:
@@ -122,7 +122,7 @@ def _is_plain(character: str) -> bool:
 def _as_math(character: str) -> str:
     if character in _MATH:
         return f"{{{_MATH[character].strip()}}}"
-    base, *marks = unicodedata.normalize("NFD", character)
+    base, *marks = list(unicodedata.normalize("NFD", character))
     if base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         return f"{{{_ACCENTS[marks[0]]}{base}}}"
     return f"[U{{+}}{ord(character):04X}]"

@@ -35,7 +35,7 @@ class Calibration:
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickled model carries the sketch, and never the data.
-        kept = {"_sketch": self.sketch(), "_batches": [], "is_open": self.sketch() is None}
+        kept: dict[str, Any] = {"_sketch": self.sketch(), "_batches": [], "is_open": self.sketch() is None}
         return vars(self) | kept | {"_rounds": 0, "_is_agreed": False}
 
     def observe(self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None, net: Any, training: bool) -> None:

@@ -77,4 +77,4 @@ def _noised_toy(model: Model, sample: torch.Size) -> Tensor:
 
 def _digest(samples: Tensor) -> str:
     content = samples.cpu().contiguous().flatten().view(torch.uint8).numpy()
-    return f"{list(samples.shape)} {hashlib.sha256(content).hexdigest()}"
+    return f"{list(samples.shape)} {hashlib.sha256(content.data).hexdigest()}"
