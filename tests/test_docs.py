@@ -43,6 +43,14 @@ def test_the_page_on_networks_runs():
     for library in ("diffusers", "transformers"):
         pytest.importorskip(library)
     assert run("docs/networks.md")["images"].isfinite().all()
+def test_the_tutorial_invents_checks_trains_and_writes_up_a_process(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run("docs/tutorial.md")
+    assert "simulated" in dmmc.derive(names["wandering"]).transition.rule and names["report"].ok
+    assert 0 < names["samples"].min() < names["samples"].max() < 1
+    assert names["is_low"].float().mean() == pytest.approx(0.3, abs=0.05)
+    assert (names["is_low"][:, 0] == names["is_low"][:, 1]).float().mean() > 0.97
+    assert r"\log(1 - x)" in (tmp_path / "shares.tex").read_text()
 
 
 def test_no_link_is_broken():

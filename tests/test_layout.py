@@ -19,11 +19,11 @@ ALLOWED = {
     "laws": {"language", "calculus", "jumps", "ir", "sympy", "numpy"},
     "lower": {"language", "laws", "ir", "sympy", "numpy", "scipy"},
     "schemes": {"language", "calculus", "jumps", "laws", "lower", "ir", "sympy", "numpy"},
-    "display": {"language", "calculus", "laws", "sympy"},
+    "display": {"language", "calculus", "laws", "sympy", "latex2mathml"},
     "checking": {"language", "jumps", "laws", "ir", "runtime", "compiler", "sympy", "numpy", "scipy", "torch"},
     "adapters": {"compiler", "processes", "language", "runtime", "sympy", "torch"},
     "processes": {"language", "sympy", "torch"},
-    "training": {"ir", "runtime", "torch", "numpy", "scipy", "tqdm"},
+    "training": {"ir", "runtime", "checking", "torch", "numpy", "scipy", "tqdm"},
 }
 
 

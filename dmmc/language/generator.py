@@ -10,6 +10,7 @@ import sympy as sp
 
 from dmmc.errors import Error
 from dmmc.language.exact import MAX_WRITTEN_OUT, expression, expressions
+from dmmc.language.notebook import ShownInNotebooks
 from dmmc.language.probing import Terms
 from dmmc.language.spaces import Discrete, Real, Space, Torus
 from dmmc.language.symbols import positive_number
@@ -18,7 +19,7 @@ from dmmc.language.wide import WideTerms
 from dmmc.language.wide_reader import declared_wide
 
 
-class Generator:
+class Generator(ShownInNotebooks):
     """The generator of one site's forward process, which acts on every site of a tensor independently.
 
         L f = b·∇f + ½ D:∇²f + ∫ (f(y) − f(x) − χ (y−x)·∇f) k(x→y) dy

@@ -6,9 +6,10 @@ import math
 
 from dmmc.errors import Error
 from dmmc.language.generator import Generator
+from dmmc.language.notebook import ShownInNotebooks
 
 
-class Product:
+class Product(ShownInNotebooks):
     """`Product(image=g1, label=g2)` noises each entry of a dict by its own generator, on one clock."""
 
     def __init__(self, /, *unnamed: Generator, **parts: Generator) -> None:

@@ -83,7 +83,10 @@ def check_symbols(expr: Any, name: str, space: Space, allowed: tuple[sp.Symbol, 
 
 
 def check_names(everything: sp.Tuple) -> None:
-    named = everything.atoms(Parameter, Table) | {s.args[:2] for s in everything.atoms(Schedule)}
+    schedules = {s.args[:2] for s in everything.atoms(Schedule)}
+    if len(schedules) > len(dict(schedules)):  # sympy.factor and its kin may have rearranged one copy's definition
+        schedules = {(name, sp.expand(definition.expr)) for name, definition in schedules}
+    named = everything.atoms(Parameter, Table) | schedules
     names = Counter((item[0] if isinstance(item, tuple) else item).name for item in named)
     for name, count in sorted(names.items()):
         if count > 1:

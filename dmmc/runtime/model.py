@@ -145,8 +145,8 @@ class Model(torch.nn.Module):
             count = max(1, math.prod(shape)) if mask is None else mask.sum().clamp(min=1).double()
             given["scale"] = 1 / count
         result = Estimate(self.launch, network, shape, given, generator, summed=reduction != "none")()
-        if self.training and self._reference.calibration.is_open and self._reference.law is None:
-            self._reference.calibration.observe(x0, shape, mask)
+        if self._reference.law is None:
+            self._reference.calibration.observe(x0, shape, mask, net, self.training)
         return result
 
     def sample(

@@ -60,7 +60,8 @@ class Network:
                 value.sum(), x, create_graph=keep_graph, retain_graph=True, allow_unused=True
             )
         if found is not None:
-            return found
+            # An empty sum gives a zero gradient to weights, such as a last bias, that DDP would wait for in vain.
+            return found + value[:0].sum() if keep_graph else found
         if not torch.equal(function((x.detach() * 1.03125).requires_grad_()).nan_to_num(), value.nan_to_num()):
             raise Error(
                 "The network's output changes with x, but autograd finds no path from x to it. This process needs that "

@@ -40,6 +40,7 @@ class _Joint:
 class _Member(Member):
     def __init__(self, joint: _Joint, name: str, rows: slice | None = None, copies: int = 1) -> None:
         self._joint, self._name, self._rows, self._copies = joint, name, rows, copies
+        self.__wrapped__ = joint.net
 
     def enlarged(self, rows: slice, copies: int) -> _Member:
         return _Member(self._joint, self._name, rows, copies)

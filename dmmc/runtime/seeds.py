@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -22,6 +23,8 @@ def draw(generator: Generators, batch: int, device: torch.device, shape: tuple[i
         # Ranks usually share torch.manual_seed, yet must not share their noise.
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             seeds ^= torch.distributed.get_rank() * _RANK_STEP % 2**63
+        elif torch.utils.data.get_worker_info() is not None:  # a spawned worker is in no process group
+            seeds ^= int(os.environ.get("RANK", 0)) * _RANK_STEP % 2**63
         return seeds
     if isinstance(generator, torch.Generator):
         return torch.empty(shape, dtype=torch.int64, device=generator.device).random_(generator=generator)
