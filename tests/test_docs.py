@@ -43,6 +43,8 @@ def test_the_page_on_networks_runs():
     for library in ("diffusers", "transformers"):
         pytest.importorskip(library)
     assert run("docs/networks.md")["images"].isfinite().all()
+
+
 def test_the_tutorial_invents_checks_trains_and_writes_up_a_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run("docs/tutorial.md")

@@ -13,7 +13,7 @@ ALLOWED = {
     "ir": set(),
     "emit": {"ir"},
     "runtime": {"ir", "emit", "torch", "numpy", "numba", "llvmlite", "triton", "tqdm"},
-    "language": {"sympy", "numpy", "mpmath", "scipy", "torch"},
+    "language": {"dmmc", "sympy", "numpy", "mpmath", "scipy", "torch"},
     "calculus": {"language", "sympy", "numpy", "mpmath", "scipy"},
     "jumps": {"language", "calculus", "sympy", "numpy", "scipy"},
     "laws": {"language", "calculus", "jumps", "ir", "sympy", "numpy"},
@@ -31,7 +31,8 @@ def imported_by(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             for name in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
-                yield node.names[0].name if name == "dmmc" else name.removeprefix("dmmc.").split(".")[0]
+                is_part = name == "dmmc" and isinstance(node, ast.ImportFrom)
+                yield node.names[0].name if is_part else name.removeprefix("dmmc.").split(".")[0]
 
 
 @pytest.mark.parametrize("layer", sorted(path.parent.name for path in PACKAGE.glob("*/__init__.py")))

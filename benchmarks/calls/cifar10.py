@@ -22,7 +22,10 @@ def main() -> None:
     options = parser.parse_args()
     pipeline = DDPMPipeline.from_pretrained("google/ddpm-cifar10-32", low_cpu_mem_usage=False)
     net = dmmc.from_diffusers(pipeline.unet, pipeline.scheduler).eval()
-    model, start = net.matching_model(), torch.randn(options.images, 3, 32, 32, generator=torch.manual_seed(options.seed))
+    model, start = (
+        net.matching_model(),
+        torch.randn(options.images, 3, 32, 32, generator=torch.manual_seed(options.seed)),
+    )
 
     def ours(calls: int) -> Tensor:
         return model.sample(net, start.shape, steps=calls, solver="ode", start=start, start_time=model.horizon)

@@ -123,6 +123,8 @@ class Walk:
         self._first = next(iter(parts.values()))
         if self._steering.sharpens and not any(has_token_logits(part.program) for part in parts.values()):
             raise Error("temperature, top_p and top_k act on logits of the data: a Finite space and predict='data'.")
+        if self._steering.inpaint and all(part.stepper.mask is None for part in parts.values()):
+            raise Error("inpaint needs known and mask: sites where mask is false take their values from known.")
         net, timeless = request.net, self._steering.ignores_time
         timeless = callable(net) and (getattr(net, "ignores_time", False) if timeless is None else timeless)
         calls = self._steering.calls(request.net_kwargs)
