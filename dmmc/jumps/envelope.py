@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import sympy as sp
 
-from dmmc.jumps.frames import Frame, moving_frame, placed
+from dmmc.jumps.frames import Frame, likely_centres, moving_frame, placed
 from dmmc.jumps.probes import Dice, Probes, dice_in, thrown
 from dmmc.jumps.shapes import Shape, along_random_ray, norm, sphere_area
 from dmmc.jumps.terms import Chart, Term, product
@@ -66,15 +66,16 @@ def _radial(term: Term, chart: Chart, probes: Probes, dice: Dice) -> Iterator[Sh
 
 
 def _frames(factors: list[Any], free: tuple[sp.Symbol, ...], chart: Chart, probes: Probes) -> Iterator[Frame]:
-    """One that moves with the density, or with a factor of it, serves at any state. Else: the state, the origin."""
+    """One that moves with the density, or with a factor of it, serves at any state. Else only a centre moves."""
     density = product(factors)
     for part in dict.fromkeys([density, *(product([factor]) for factor in factors)]):
         if (frame := moving_frame(part, free, probes)) is not None:
             yield frame
     states = [probes.space.xs[probes.zs.index(z)] for z in free]
-    centres = [(sp.S.Zero,) * len(states)]
+    centres = [centre for centre in likely_centres(density, free) if sp.Tuple(*centre).has(*probes.states)]
+    centres += [(sp.S.Zero,) * len(states)]
     centres += [tuple(chart.gap(x, sp.Integer(chart.logarithmic)) for x in states)] * density.has(*states)
-    yield from (Frame(placed(density, free, centre), centre) for centre in centres)
+    yield from (Frame(placed(density, free, centre), centre) for centre in dict.fromkeys(centres))
 
 
 def _heights(profile: sp.Expr, free: tuple[sp.Symbol, ...], probes: Probes) -> np.ndarray | None:

@@ -32,13 +32,19 @@ def placed(density: sp.Expr, free: Axes, centre: tuple[sp.Expr, ...], width: sp.
     return density.xreplace({z: middle + width * z for z, middle in zip(free, centre, strict=True)})
 
 
+def likely_centres(density: sp.Expr, free: Axes) -> list[tuple[sp.Expr, ...]]:
+    """The displacements that the density's own formula suggests."""
+    density = written_out(density)
+    return list(itertools.islice(itertools.product(*(_centres(density, z, free) for z in free)), _MOST_GUESSES))
+
+
 def moving_frame(density: sp.Expr, free: Axes, probes: Probes) -> Frame | None:
     """A frame whose profile is the same at every state and time, if the density's own formula suggests one."""
     density = written_out(density)
     if not density.has(*probes.states):
         return None
     anywhere = {symbol: rational(round(float(np.median(abs(at))), 6)) for symbol, at in probes.states.items()}
-    for centre in itertools.islice(itertools.product(*(_centres(density, z, free) for z in free)), _MOST_GUESSES):
+    for centre in likely_centres(density, free):
         widths = dict.fromkeys([sp.S.One, *_widths(placed(density, free, centre), free, probes)])
         for width in itertools.islice(widths, _MOST_GUESSES):
             standard = placed(density, free, centre, width)

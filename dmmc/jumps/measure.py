@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import sympy as sp
 
 from dmmc.calculus.roots import roots
+from dmmc.jumps.audit import Assurance, audit
 from dmmc.jumps.envelope import bound, tabulated_shapes
 from dmmc.jumps.probes import CUTOFF, Probes, Unsupported, dice_in, thrown
 from dmmc.jumps.shapes import Shape, exact_shapes, norm
@@ -34,18 +35,25 @@ class Component:
     bound: sp.Expr
     efficiency: float
     singular: Singular | None = None
+    assurance: Assurance = field(default_factory=Assurance)
 
     @property
     def rate(self) -> sp.Expr:
-        return self.shape.mass * self.bound
+        return self.shape.mass * self.bound * self.assurance.margin
 
     @property
     def acceptance(self) -> sp.Expr:
-        return self.shape.rest / self.bound
+        return self.shape.rest / (self.bound * self.assurance.margin)
+
+    @property
+    def drawn(self) -> Term:
+        """The part of the term that candidates stand for."""
+        large = [norm(self.term.free) > CUTOFF] if self.singular else []
+        return self.term._replace(factors=(*self.term.factors, *large))
 
     @property
     def density(self) -> sp.Expr:
-        return product([*self.term.factors, *([norm(self.term.free) > CUTOFF] if self.singular else [])])
+        return self.drawn.density
 
     @property
     def is_exact(self) -> bool:
@@ -70,7 +78,8 @@ class JumpMeasure:
                 failure = failure or error
         if not options:
             raise failure or AssertionError
-        self.chart, self.components = min(options, key=lambda option: self._awkwardness(*option))
+        self.chart, components = min(options, key=lambda option: self._awkwardness(*option))
+        self.components = [component if component.is_exact else self._audited(component) for component in components]
         self.singulars = [c.singular for c in self.components if c.singular is not None]
         self._check_small_jumps_add_up()
 
@@ -152,6 +161,10 @@ class JumpMeasure:
                 "power-law density of the right place and size, times a bounded factor"
             )
         return best
+
+    def _audited(self, component: Component) -> Component:
+        assurance = audit(component.drawn, component.shape, component.bound, self.chart, self.probes)
+        return replace(component, assurance=assurance)
 
     def _awkwardness(self, chart: Chart, components: list[Component]) -> tuple[float, ...]:
         """Without jumps, the logarithm wins: it is the chart that an exact law needs."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,14 +11,17 @@ import numpy as np
 import sympy as sp
 
 from dmmc.calculus.integrals import with_stand_ins
+from dmmc.language.exact import rational
 from dmmc.language.numeric import evaluate
 from dmmc.language.probing import probe_points
 from dmmc.language.spaces import Continuous
-from dmmc.language.symbols import Coordinate, t
+from dmmc.language.symbols import Coordinate, t, with_values
 
 CUTOFF = Coordinate("ε", positive=True)
 DRAWS = 32
 _STATES = 1024
+_FAR_SIZES = [sp.S(10) ** power for power in (-9, -4, 3, 5, 10)]
+_HOPS = (sp.Rational(3, 8), sp.Rational(-1, 64))
 
 
 class Unsupported(Exception):
@@ -81,6 +85,18 @@ class Probes:
         a, b = self.values(first), self.values(second)
         known = np.isfinite(a) & np.isfinite(b)
         return bool(known.any() and np.allclose(a[known], b[known], rtol=1e-6, atol=1e-280))
+
+    def equal_far_out(self, first: sp.Expr, second: sp.Expr) -> bool:
+        """At states past the cloud's sizes, in exact arithmetic: floats would not let large terms cancel there."""
+        space, forms = self.space, with_values(with_stand_ins(sp.Tuple(first, second)))
+        signs = () if space.is_bounded or space.period else (1,) if space.is_orthant else (1, -1)
+        for sign, size, hop in itertools.product(signs, _FAR_SIZES, _HOPS):
+            point = dict.fromkeys(self.zs, hop) | {t: rational(self.end_time) * 3 / 5}
+            point |= {x: sign * size * (1 + sp.Rational(i, 7)) for i, x in enumerate(space.xs)}
+            a, b = (form.xreplace(point).evalf() for form in forms)
+            if a.is_Number and b.is_Number and not math.isclose(a, b, rel_tol=1e-6):
+                return False
+        return True
 
     def draws(self, draw: Mapping[sp.Symbol, sp.Expr]) -> dict[sp.Symbol, np.ndarray]:
         """Stratified draws of the displacement at each state."""

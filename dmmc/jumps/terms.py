@@ -170,4 +170,5 @@ def _without_idle_state(factors: list[Any], probes: Probes) -> tuple[Any, ...]:
         return tuple(factors)
     fixed = [factor.xreplace(dict.fromkeys(xs, probes.space.neutral)) for factor in factors]
     defined = not any(factor.has(sp.nan, sp.zoo) for factor in fixed)
-    return tuple(fixed if defined and probes.equal(product(factors), product(fixed)) else factors)
+    forms = product(factors), product(fixed)
+    return tuple(fixed if defined and probes.equal(*forms) and probes.equal_far_out(*forms) else factors)

@@ -9,7 +9,7 @@ import sympy as sp
 
 from dmmc.errors import Error
 from dmmc.ir import functions as fn
-from dmmc.ir.kernel import Kernel
+from dmmc.ir.kernel import Check, Kernel
 from dmmc.ir.matrix import Matrix, Vector, plus
 from dmmc.ir.nodes import Dice, Level, Node, Value, lift, named
 from dmmc.ir.rounds import MAX_ROUNDS, Rounds, Variables, iterate
@@ -20,6 +20,7 @@ from dmmc.lower.flow import LoweredFlow
 from dmmc.lower.functions import interpolated
 from dmmc.schemes.common import MASK, row_output
 from dmmc.schemes.dynamics import Dynamics, chosen, select
+from dmmc.schemes.simulation import envelope_check
 from dmmc.schemes.times import mesh
 
 # The chance of no jump must be a normal float32.
@@ -62,8 +63,10 @@ class _Noising:
         logarithmic = dynamics.jumps.chart.logarithmic
         parts = [instant.shift, instant.signal.named("alpha")(tuple(map(fn.log, x0)) if logarithmic else x0)]
         covariance, rounds = instant.covariance.named("variance"), None
+        fits: list[Check] = []
         if self.law.finite:
-            rounds, mean, spread = self._jumps()
+            rounds, mean, spread, overshoots = self._jumps()
+            fits += [] if overshoots.equals(0) else [envelope_check(overshoots < 1, self.law.finite)]
             parts.append(mean)
             covariance += spread
         parts.append(covariance.cholesky().named("sigma")(tuple(dice.normal() for _ in x0)))
@@ -73,14 +76,17 @@ class _Noising:
             "corrupt",
             "Draws x_t from its transition law.",
             (row_output("xt", xt, x0),),
-            (*dynamics.clock.from_zero, sites.inside("x0"), sites.noised_fits(xt)),
+            (*dynamics.clock.from_zero, sites.inside("x0"), *fits, sites.noised_fits(xt)),
             MASK,
             wide_rows=dynamics.singular or bool(self.law.stable and sites.site.period),
             rounds=rounds,
         )
 
-    def _jumps(self) -> tuple[Rounds, Vector, Matrix]:
-        """Jumps come at unit rate on the clock Λ(t) = ∫R. The result is the mean and covariance of their sum."""
+    def _jumps(self) -> tuple[Rounds, Vector, Matrix, Node]:
+        """The mean and covariance of the jumps' sum, and how many candidates broke their bound.
+
+        Candidates come at unit rate on the clock Λ(t) = ∫R.
+        """
         dynamics, dice, size = self.dynamics, self.dice, self.size
         times = np.append(0, mesh(dynamics.end_time, dynamics.singular))
         nodes, weights = np.polynomial.legendre.leggauss(4)
@@ -113,13 +119,13 @@ class _Noising:
             rounds, final = iterate({"level": first} | dict.fromkeys(summed, 0.0), MASK & (first < expected), advance)
         sums = {name: final["count"] * value if alike else final.get(name, lift(0.0)) for name, value in sample.items()}
         mean = tuple(sums[f"mean_{i}"] for i in range(size))
-        return rounds, mean, Matrix(size, lambda i, j: sums[f"spread_{max(i, j)}_{min(i, j)}"])
+        return rounds, mean, Matrix(size, lambda i, j: sums[f"spread_{max(i, j)}_{min(i, j)}"]), sums["overshoots"]
 
     def _one_jump(self, when: Node) -> dict[str, Node]:
         """What a jump at this time adds to the mean and covariance at t."""
         dynamics, dice, size, components = self.dynamics, self.dice, self.size, self.law.finite
         values = dynamics.at((), when, dice=dice)
-        mean, spread = (lift(0.0),) * size, (lift(0.0),) * size**2
+        mean, spread, overshoots = (lift(0.0),) * size, (lift(0.0),) * size**2, lift(False)
         picks = chosen(values.each(component.rate for component in components), dice)
         for component, pick, gaussian in zip(components, picks, self.gaussian, strict=True):
             if gaussian:
@@ -127,12 +133,14 @@ class _Noising:
                 z, spread = values.each(centre), select(pick, values.each(component.shape.spread), spread)
             else:
                 z, chance = dynamics.throw(component, values)
+                overshoots |= pick & (chance > component.assurance.ceiling)
                 pick = pick if component.is_exact else pick & (dice.uniform() < chance)
             mean = select(pick, z, mean)
         carry = self.flow.between(self.time, when)[0]
         covariance = carry @ Matrix(size, lambda i, j: spread[i * size + j]) @ carry.T
         means = {f"mean_{i}": entry for i, entry in enumerate(carry(mean))}
-        return means | {f"spread_{i}_{j}": covariance[i, j] for i, j in self.slots}
+        spreads = {f"spread_{i}_{j}": covariance[i, j] for i, j in self.slots}
+        return means | spreads | {"overshoots": fn.where(overshoots, 1.0, 0.0)}
 
     def _stable(self, part: StablePart) -> Vector:
         """A normal whose variance is twice a positive (α/2)-stable variable, which Kanter's formula draws."""

@@ -6,7 +6,7 @@ exact time of a jump. A pure jump process with constant rates is thereby simulat
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import sympy as sp
 
@@ -15,9 +15,11 @@ from dmmc.ir.kernel import Check, Kernel
 from dmmc.ir.matrix import Matrix, Vector, plus
 from dmmc.ir.nodes import Dice, Node, Value, lift, named
 from dmmc.ir.rounds import MAX_ROUNDS, Variables, iterate
+from dmmc.jumps.measure import Component
+from dmmc.jumps.terms import product
 from dmmc.language.symbols import t
 from dmmc.schemes.common import MASK, row_output
-from dmmc.schemes.dynamics import Dynamics, select
+from dmmc.schemes.dynamics import Dynamics, Values, chosen, select
 
 LEAST_STEPS = 128
 _MOST_CHANGE = 0.1
@@ -32,6 +34,8 @@ def simulated_noising(dynamics: Dynamics) -> Kernel:
     names = [f"x_{i + 1}" for i in range(dynamics.size)]
     cutoff = dynamics.cutoff(time, 0.5 * time, fewest=64, most=2048)
     total_rate = sp.Add(*(component.rate for component in components))
+    guarded = not all(component.is_exact for component in components)
+    covered = product(component.assurance.covered for component in components)
 
     def advance(now: Variables) -> tuple[Mapping[str, Value], Node]:
         x, left, changed = tuple(now[name] for name in names), now["left"], {}
@@ -46,13 +50,16 @@ def simulated_noising(dynamics: Dynamics) -> Kernel:
         if dynamics.moves:
             x = _moved(dynamics, x, start + 0.5 * step, step, cutoff, dice)
         if components:
-            z, taken = dynamics.candidate(components, dynamics.at(x, start + step, cutoff, dice), dice)
+            z, taken, overshoots = _candidate(dynamics, dynamics.at(x, start + step, cutoff, dice), dice)
+            if guarded:
+                changed["astray"] = (due & overshoots) | (dynamics.at(x, start)(covered) < 1)
             x = select(due & taken, dynamics.jumped(x, z), x)
         changed |= {"left": left - step, **dict(zip(names, x, strict=True))}
-        return changed, (step < left) & sites.contains(x)
+        return changed, (step < left) & sites.contains(x) & ~changed.get("astray", lift(False))
 
     first: dict[str, Value] = {"left": time, **dict(zip(names, x0, strict=True))}
     first |= {"wait": -fn.log(dice.uniform())} if components else {}
+    first |= {"astray": False} if guarded else {}
     rounds, final = iterate(first, MASK & (time > 0) & sites.contains(x0), advance)
     xt = tuple(final[name] for name in names)
     finishes = Check(
@@ -61,11 +68,36 @@ def simulated_noising(dynamics: Dynamics) -> Kernel:
         f"From x0 = {{value}} {{place}} the forward process needs more than the limit of {MAX_ROUNDS} steps: it "
         "explodes, or is too stiff there. Lower its rates or the horizon, or scale the data.",
     )
-    checks = (*dynamics.clock.from_zero, sites.inside("x0"), finishes, sites.noised_fits(xt))
+    fits = [envelope_check(~final["astray"], components)] if guarded else []
+    checks = (*dynamics.clock.from_zero, sites.inside("x0"), *fits, finishes, sites.noised_fits(xt))
     outputs = (row_output("xt", xt),)
     return Kernel(
         "corrupt", "Simulates the forward process up to t.", outputs, checks, wide_rows=dynamics.wide, rounds=rounds
     )
+
+
+def envelope_check(holds: Node, components: Sequence[Component]) -> Check:
+    covered = sp.And(*(component.assurance.covered for component in components))
+    return Check(
+        holds,
+        "x0",
+        "From x0 = {value} {place} the forward process reaches a state or time at which the jump kernel has outgrown "
+        f"its envelope, so jumps would be lost{'' if covered == sp.true else f' (the envelope holds for {covered})'}. "
+        "Scale the data to about unit size, or write the kernel as a sum of terms that each keep their shape as "
+        "their centre and width move, times bounded factors.",
+    )
+
+
+def _candidate(dynamics: Dynamics, values: Values, dice: Dice) -> tuple[Vector, Node, Node]:
+    """Draws from a component picked by its rate: the displacement, whether it is taken, whether it breaks its bound."""
+    components = dynamics.jumps.components
+    picks = chosen(values.each(component.rate for component in components), dice)
+    z, chance, overshoots = (lift(0.0),) * dynamics.size, lift(1.0), lift(False)
+    for number, (component, pick) in enumerate(zip(components, picks, strict=True)):
+        own, acceptance = dynamics.throw(component, values)
+        z, chance = select(pick | (number == 0), own, z), fn.where(pick | (number == 0), acceptance, chance)
+        overshoots |= pick & (acceptance > component.assurance.ceiling)
+    return z, lift(True) if chance.equals(1) else dice.uniform() < chance, overshoots
 
 
 def _longest_step(dynamics: Dynamics, x: Vector, start: Node, end: Node, cutoff: Node, dice: Dice) -> Node:
