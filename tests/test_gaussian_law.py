@@ -178,3 +178,15 @@ def test_noise_that_sets_in_late():
     assert model.log_transition([0.0], [0.0], 0.3).item() == pytest.approx(-np.log(2 * np.pi * 5) / 2)
     with pytest.raises(dmmc.Error, match="Raise t_min"):
         dmmc.compile(generator, t_min=0.2)
+
+
+@pytest.mark.parametrize(
+    "declare",
+    [
+        lambda: dmmc.Generator(R, -R.x - sp.exp(R.x - 255), 1),
+        lambda: dmmc.Generator(P, P.x * sp.tanh(P.x - 255), P.x**2),
+        lambda: dmmc.Generator(P, 1 - sp.Min(P.x, 1000), P.x),
+    ],
+)
+def test_a_generator_that_leaves_a_known_form_only_far_out_is_simulated(declare):
+    assert "simulated" in dmmc.derive(declare()).transition.rule

@@ -11,10 +11,11 @@ import sympy as sp
 from dmmc.calculus.integrals import shortest, with_stand_ins
 from dmmc.language.generator import Generator
 from dmmc.language.numeric import evaluate
-from dmmc.language.probing import PROBES, Points, probe_points
+from dmmc.language.probing import Points
 from dmmc.language.symbols import t
 from dmmc.laws.base import Formula, NoMatch
 from dmmc.laws.flow import LinearFlow
+from dmmc.laws.matching import matching_points
 from dmmc.laws.sampled import SampledLaw
 
 
@@ -43,8 +44,7 @@ class BoundedLaw(SampledLaw):
 
     @functools.cached_property
     def _points(self) -> Points:
-        cloud = probe_points(self.space, self.generator.end_time)
-        return {symbol: values[:: PROBES // 512] for symbol, values in cloud.items()}
+        return matching_points(self.space, self.generator.end_time)
 
     def values(self, expr: sp.Expr) -> np.ndarray:
         return evaluate(with_stand_ins(sp.S(expr)), {s: v for s, v in self._points.items() if s == t or expr.has(s)})

@@ -48,7 +48,8 @@ class DenseLaw(Transition):
     def matrix(self, rate: sp.Expr, time: float = 0.0) -> np.ndarray:
         """`rate` as [x, y], with a zero diagonal."""
         states = np.arange(self.space.n)
-        values = evaluate(rate, {t: time, self.space.x: states[:, None], self.space.y: states}).astype(float)
+        values = evaluate(rate, {t: time, self.space.x: states[:, None], self.space.y: states})
+        values = values.astype(float, order="C")  # programs store its bytes
         np.fill_diagonal(values, 0)
         return values
 

@@ -51,7 +51,7 @@ class LinearFlow:
         if self.is_coupled:
             return None
         rates = [self.slope[i, i] for i in range(self.size)]
-        signals = [_exponential(rate, self.end_time) for rate in rates]
+        signals = [sp.exp(_exponent(rate, self.end_time)) for rate in rates]
 
         def covariance(i: int, j: int) -> sp.Expr:
             return _response(rates[i] + rates[j], signals[i] * signals[j], self.noise[i, j], self.end_time)
@@ -66,8 +66,9 @@ class LinearFlow:
 
 
 @functools.lru_cache(maxsize=256)
-def _exponential(rate: sp.Expr, end_time: float) -> sp.Expr:
-    return sp.exp(time_integral(rate, end_time))
+def _exponent(rate: sp.Expr, end_time: float) -> sp.Expr:
+    """Many entries share a rate, and an integral that is not found uses up its whole budget."""
+    return time_integral(rate, end_time)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,7 +79,7 @@ def _response(rate: sp.Expr, decay: sp.Expr, source: sp.Expr, end_time: float) -
     level = shortest(-source / rate)
     if not level.has(t):
         return level * (1 - decay)
-    if (solved := within_budget(lambda: _in_powers_of_decay(level, time_integral(rate, end_time)))) is not None:
+    if (solved := within_budget(lambda: _in_powers_of_decay(level, _exponent(rate, end_time)))) is not None:
         return solved
     integral = time_integral(shortest(source / decay), end_time)
     if integral.has(sp.Integral):

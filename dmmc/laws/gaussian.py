@@ -9,11 +9,11 @@ from dmmc.calculus.integrals import KINKS, shortest, with_stand_ins
 from dmmc.language.by_site import BySite, at_site
 from dmmc.language.generator import Generator
 from dmmc.language.numeric import evaluate
-from dmmc.language.probing import probe_points
 from dmmc.language.spaces import Continuous
 from dmmc.laws.base import Formula, NoMatch, Reference, Statement, Transition
 from dmmc.laws.change_of_variable import Z, natural_coordinate
 from dmmc.laws.flow import LinearFlow
+from dmmc.laws.matching import matching_points
 
 
 class GaussianLaw(Transition):
@@ -65,7 +65,7 @@ class GaussianLaw(Transition):
 
         slope = sp.Matrix(size, size, lambda i, j: drift[i].diff(xs[j]) / slopes[j])
         flow = LinearFlow(at_origin(slope), at_origin(drift), at_origin(noise), generator.end_time)
-        points = {symbol: values[::8] for symbol, values in probe_points(space, generator.end_time).items()}
+        points = matching_points(space, generator.end_time)
 
         cases = BySite(generator.drift, generator.diffusion).probes()
 
