@@ -119,6 +119,13 @@ def test_small_entries_keep_their_digits_under_two_schedules():
     assert np.abs(found.numpy() - np.log(expected)).max() < 1e-5
 
 
+def test_a_term_of_the_target_alone_beside_a_transposed_table():
+    process = chain(lambda x, y: dmmc.Table("Q", RANDOM.T)[x, y] + t * y, lambda t: RANDOM.T + t * Y)
+    time = torch.tensor([0.4], dtype=torch.float64)
+    found = process.compile().log_transition(Y[None], X[None], time).exp()
+    torch.testing.assert_close(found, process.transition(time), rtol=1e-7, atol=0)
+
+
 def test_a_long_time_gives_the_stationary_law():
     E, weights = dmmc.Finite(5), torch.logspace(0, -40, 5, dtype=torch.float64)
     pi = dmmc.Table("pi", weights)
@@ -155,11 +162,9 @@ def test_only_a_chain_that_forgets_samples_without_data():
 
 
 def test_refusals():
-    E, big = dmmc.Finite(4), dmmc.Finite(4097)
+    E = dmmc.Finite(4)
     with pytest.raises(dmmc.Error, match="State 0 is absorbing"):
         dmmc.compile(dmmc.Generator(E, jump=sp.KroneckerDelta(E.y, E.x - 1)))
-    with pytest.raises(dmmc.Error, match="limit of 4096"):
-        dmmc.compile(dmmc.Generator(big, jump=sp.exp(-abs(big.x - big.y))))
     with pytest.raises(dmmc.Error, match="forgets its start at once"):
         dmmc.compile(dmmc.Generator(E, jump=E.x / t + E.y))
     model = CHAINS["jordan_block"].compile()

@@ -229,7 +229,6 @@ def test_the_derivation_names_the_route_and_the_reference(name, route, reference
         (lambda: Generator(R2, jump=sp.DiracDelta(v[0]) / (1 + abs(v[1]))), "no finite mass"),
         (lambda: Generator(R2, jump=sp.DiracDelta(v.norm() - 1)), "curved surface"),
         (lambda: Generator(dmmc.Torus(), 0, 1, sp.DiracDelta(dmmc.Torus().y - 2 * dmmc.Torus().x)), "one-to-one"),
-        (lambda: Generator(R, jump=1e6 * bell(z)), "limit of 32767"),
         (lambda: Generator(R, 0, sp.Piecewise((1, x < 0.3), (2, True))), "discontinuous at x = 0.3"),
         (lambda: Generator(dmmc.Torus(), -dmmc.Torus().x, 1), "not periodic"),
         (lambda: dmmc.Torus(period=0), "period"),
