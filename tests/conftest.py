@@ -1,6 +1,7 @@
 """The environment of a test run, and the back ends and devices that tests are repeated on."""
 
 import atexit
+import gc
 import importlib.util
 import os
 import shutil
@@ -19,8 +20,8 @@ if not HAS_GPU:
 if not os.environ.get("DMMC_CACHE"):
     os.environ["DMMC_CACHE"] = tempfile.mkdtemp(prefix="dmmc-tests-")
     atexit.register(shutil.rmtree, os.environ["DMMC_CACHE"], ignore_errors=True)
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+# Workers and their children inherit these. Each has one core, and a library's idle threads would spin on the others.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 class Target(NamedTuple):
@@ -54,6 +55,12 @@ def target(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def pytest_collection_finish():
+    """sympy and Numba make objects fast, and each full collection would walk all that the imports have made."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 50)
 
 
 def pytest_runtest_setup(item):

@@ -250,4 +250,6 @@ def test_back_ends_agree(target, name):
         stepped = model.step(potential, x0, 0.5, 0.3, generator=seeded())
         return [value.cpu() for value in (xt, loss, *torch.autograd.grad(loss, weight), stepped)]
 
+    if target == ("torch", "cpu"):
+        pytest.skip("this is the reference")
     torch.testing.assert_close(results(*target), results("torch", "cpu"), rtol=1e-5, atol=1e-7)

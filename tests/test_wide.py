@@ -206,7 +206,8 @@ def test_masked_sites_gradients_and_seeds(built, name, predict):
 @pytest.mark.parametrize("name", ["gbm", "dense"])
 def test_the_default_network_starts_from_the_moments_of_the_data(built, name):
     generator, oracle = built[name]
-    model, data = dmmc.compile(generator), oracle.declared(2 + 0.5 * RANDOM.normal(size=(2000, D))).float()
+    model = dmmc.compile(generator, backend="torch")
+    data = oracle.declared(2 + 0.5 * RANDOM.normal(size=(2000, D))).float()
     net = dmmc.MLP(model, data)
     model.loss(net, data[:64], generator=seeded()).backward()
     assert net.last.weight.grad.abs().max() > 0

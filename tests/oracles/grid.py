@@ -1,5 +1,6 @@
 """The forward equation of a scalar jump diffusion, solved on a grid: its marginals, and the exact network."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,9 +37,12 @@ class Grid:
         # Steps that double in length every eight, so that early times are resolved.
         self.steps = self.horizon / 2**17 * 2.0 ** np.repeat(range(14), [16] + [8] * 13)
         self.times = np.append(0, self.steps.cumsum())
-        self._in_time = CubicSpline(
-            self.times, np.array(list(self.solution(self.data(self.x) / self.data(self.x).sum() / self.h)))
-        )
+        self._log_spline = functools.lru_cache(maxsize=2)(self._log_spline)
+
+    @functools.cached_property
+    def _in_time(self):
+        start = self.data(self.x) / self.data(self.x).sum() / self.h
+        return CubicSpline(self.times, np.array(list(self.solution(start))))
 
     def solution(self, density):
         x, h = self.x, self.h
@@ -75,12 +79,14 @@ class Grid:
             np.interp(np.random.default_rng(seed).uniform(size=count), self.cdf()(edges), edges)
         ).float()
 
+    def _log_spline(self, t):
+        return torch.tensor(CubicSpline(self.x, np.log(self.density(t) + 1e-7)).c)
+
     def potential(self, x, t):
         """The exact log density of independent sites, by cubic splines. All of `t` must be alike."""
-        spline = CubicSpline(self.x, np.log(self.density(float(t[0])) + 1e-7))
         inside = x.double().clamp(self.x[0], self.x[-1])
         cell = ((inside.detach() - self.x[0]) / self.h).long().clamp(max=self.size - 2)
-        a, b, c, d = torch.tensor(spline.c, device=x.device)[:, cell]
+        a, b, c, d = (row.take(cell) for row in self._log_spline(float(t[0])).to(x.device))
         gap = inside - (self.x[0] + self.h * cell.double())
         beyond = 0 if self.periodic else 5 * (x - inside).abs()
         return (((a * gap + b) * gap + c) * gap + d - beyond).reshape(len(x), -1).sum(1)
