@@ -70,3 +70,10 @@ def test_exact_noising_checks_its_acceptance_too(monkeypatch):
 def test_mass_that_the_fit_never_sees_is_refused():
     with pytest.raises(dmmc.Error, match="changes its shape too much"):
         dmmc.compile(Generator(R, jump=sp.exp(-(z**2) * sp.tanh(100 * (z - 30) ** 2))))
+
+
+def test_sharply_tempered_small_jumps_keep_their_rate_at_a_fine_cutoff():
+    model = dmmc.compile(Generator(R, jump=sp.exp(-20 * abs(z)) * abs(z) ** -2.2), backend="torch")
+    # The variance grows at the rate ∫z²k.
+    expected = 0.01 * 2 * math.gamma(0.8) * 20**-0.8
+    assert model.corrupt(torch.zeros(10_000), 0.01).var().item() == pytest.approx(expected, rel=0.1)

@@ -11,7 +11,7 @@ import numpy as np
 import sympy as sp
 
 from dmmc.jumps.frames import Frame, likely_centres, moving_frame, placed
-from dmmc.jumps.probes import Dice, Probes, dice_in, thrown
+from dmmc.jumps.probes import CUTOFF, Dice, Probes, dice_in, thrown
 from dmmc.jumps.shapes import Shape, along_random_ray, norm, sphere_area
 from dmmc.jumps.terms import Chart, Term, product
 from dmmc.language.symbols import Slot, Table
@@ -21,6 +21,7 @@ _OUTERMOST, _WIDTH, _SHELLS, _PER_SHELL = 41, sp.Rational(1, 16), 1024, 4
 _RAYS = 128
 _QUANTILES = (0.5, 0.16, 0.84, 0.023, 0.977, 5e-4, 1 - 5e-4)
 _MOST_PROBES = 15
+_CUTOFFS = np.geomspace(1e-6, 1e-2, 5)
 _LEAST_ACCEPTED = 0.05
 LOST_SHARE = 1e-4
 
@@ -112,8 +113,13 @@ def bound(shape: Shape, probes: Probes) -> tuple[sp.Expr, float]:
     rests = rests[probes.moderate]
     if not (mean := rests.mean(axis=1)).any():
         return sp.S.One, 0.0
-    constant = 1 if np.isin(rests, (0, 1)).all() else 2 ** (math.ceil(4 * math.log2(1.02 * largest)) / 4)
+    constant = 1 if np.isin(rests, (0, 1)).all() else _just_above(largest)
     accepted = np.median(mean[mean > 0]) / constant
+    if sp.Tuple(*shape.draw.values()).has(CUTOFF):
+        # Kernels choose their own cutoff, and the rest may be larger at the jumps that a fine one lets in.
+        nearest = [thrown(dice, q) | {CUTOFF: size} for q in _quantiles(len(dice), (1 - 1e-12,)) for size in _CUTOFFS]
+        if (finest := max(_rest_at(shape, throw, probes).max() for throw in nearest)) > constant:
+            constant = _just_above(finest)
     if (accepted > _LEAST_ACCEPTED and not lopsided) or not shape.rest.has(*probes.states):
         return sp.Float(constant), accepted
     throws = [thrown(dice, q) for q in _quantiles(len(dice), _QUANTILES)[:_MOST_PROBES]]
@@ -126,6 +132,10 @@ def bound(shape: Shape, probes: Probes) -> tuple[sp.Expr, float]:
             if share > min(accepted, _LEAST_ACCEPTED):
                 return sp.Float(margin) * peak, share
     return sp.Float(constant), accepted
+
+
+def _just_above(value: float) -> float:
+    return float(2 ** (math.ceil(4 * math.log2(1.02 * value)) / 4))
 
 
 def _quantiles(count: int, levels: tuple[float, ...]) -> list[np.ndarray]:
