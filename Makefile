@@ -8,7 +8,7 @@ demo: .venv/core
 	$(BIN)/dmmc demo
 
 test: .venv/dev .venv/examples
-	$(BIN)/python -m pytest -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -223,15 +223,6 @@ class Dynamics:
         )
         return drawn.each(component.term.displacement), drawn(component.acceptance)
 
-    def candidate(self, components: Sequence[Component], values: Values, dice: Dice) -> tuple[Vector, Node]:
-        """Picks a component by its rate and draws from it: the displacement, and whether it is taken."""
-        picks = chosen(values.each(component.rate for component in components), dice)
-        z, chance = (lift(0.0),) * self.size, lift(1.0)
-        for number, (component, pick) in enumerate(zip(components, picks, strict=True)):
-            own, acceptance = self.throw(component, values)
-            z, chance = select(pick | (number == 0), own, z), fn.where(pick | (number == 0), acceptance, chance)
-        return z, lift(True) if chance.equals(1) else dice.uniform() < chance
-
 
 def chosen(weights: Sequence[Node], dice: Dice) -> list[Node]:
     """Flags of which exactly one is true, each with a chance in proportion to its weight."""
