@@ -1,0 +1,87 @@
+"""`Model.nll`: an upper bound on −log q(x₀), with its standard error."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dmmc.errors import Error
+from dmmc.runtime.likelihood.evaluation import Evaluation, checked_count
+
+# The prior and the decoder vary far less than the integral, so they get this many times fewer draws.
+_DRAWS_PER_END = 8
+
+
+class Bound(Tensor):
+    """Nats per sample, of shape [batch]. It is an ordinary tensor, and what is computed from it has none of these.
+
+    Attributes:
+        standard_error: Of each entry, from the Monte Carlo draws. NaN with one draw.
+        bits_per_dim: The batch's total in bits, over its number of modelled dimensions.
+        perplexity: The exponential of the batch's total over its number of modelled sites.
+        reference_is_fitted: Whether the reference law has no formula, so that a density fitted to it stood in.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    standard_error: Tensor
+    bits_per_dim: float
+    perplexity: float
+    reference_is_fitted: bool
+
+    def __deepcopy__(self, memo: Any) -> Bound:
+        copied = self.clone().as_subclass(Bound)
+        vars(copied).update(vars(self))
+        return copied
+
+    def __repr__(self, **options: Any) -> str:
+        return repr(self.as_subclass(Tensor))
+
+
+@torch.no_grad()
+def nll(evaluation: Evaluation, draws: Any) -> Bound:
+    draws = checked_count(draws, "draws")
+    levels = np.linspace(evaluation.level(evaluation.t_min), evaluation.level(evaluation.start), draws + 1).tolist()
+    strata = [
+        evaluation.total(evaluation.integral(evaluation.clean(), low, high, evaluation.seeds()))
+        for low, high in itertools.pairwise(levels)
+    ]
+    count = max(min(draws, 2), draws // _DRAWS_PER_END)
+    ends = [_ends(evaluation) / count for _ in range(count)]
+    value = torch.stack(strata + ends).sum(0)
+    require_numbers(value)
+
+    sites = evaluation.sites()
+    dimensions = evaluation.total({name: own * evaluation.data[name].dimension for name, own in sites.items()})
+    is_double = any(data.dtype == torch.float64 for data in evaluation.data.values())
+    dtype = torch.float64 if is_double else torch.float32
+    bound = value.to(dtype).as_subclass(Bound)
+    bound.standard_error = (_variance(strata) + _variance(ends)).sqrt().to(dtype)
+    bound.bits_per_dim = float(value.sum() / dimensions.sum()) / math.log(2)
+    bound.perplexity = float((value.sum() / evaluation.total(sites).sum()).exp())
+    bound.reference_is_fitted = any(part.reference_is_fitted for part in evaluation.parts.values())
+    return bound
+
+
+def require_numbers(values: Tensor) -> None:
+    """An infinite bound is an answer: the network rules the sample out."""
+    if (failed := values.isnan()).any():
+        raise Error(
+            f"The result for sample {int(failed.nonzero()[0, 0])} is NaN. Check that the network's output is finite "
+            "at every time from model.t_min to the horizon, and that `predict` names what it returns."
+        )
+
+
+def _ends(evaluation: Evaluation) -> Tensor:
+    x0 = evaluation.clean()
+    prior = evaluation.prior(x0, evaluation.noised(x0, evaluation.start, evaluation.seeds()))
+    return prior + evaluation.total(evaluation.decoder(x0, evaluation.seeds())) + evaluation.log_completion(x0)
+
+
+def _variance(terms: list[Tensor]) -> Tensor:
+    """Of their sum, from the differences between neighbours. Any trend over the strata makes it a little too large."""
+    return len(terms) * torch.stack(terms).diff(dim=0).square().mean(0) / 2

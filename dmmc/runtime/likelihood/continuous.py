@@ -1,0 +1,180 @@
+"""The parts on a continuous space whose law is not Gaussian: with a transition density, and without."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dmmc.runtime.inputs import Time
+from dmmc.runtime.launch import Launcher
+from dmmc.runtime.likelihood.charts import Chart
+from dmmc.runtime.likelihood.fitted import MOST_JOINT_NUMBERS, Fitted, fitted
+from dmmc.runtime.likelihood.part import Call, Part
+from dmmc.runtime.network import Network
+from dmmc.runtime.objectives import Estimate
+from dmmc.runtime.reference import Reference
+
+_FITTED_DRAWS = 2**15
+_JUMP_KERNELS = ("propose", "jump_loss")
+# What is worked out once for a model, without keeping it alive or entering its pickle.
+_launchers: weakref.WeakKeyDictionary[Launcher, dict[Any, Launcher]] = weakref.WeakKeyDictionary()
+_fits: weakref.WeakKeyDictionary[Reference, tuple[Any, Any, Fitted]] = weakref.WeakKeyDictionary()
+
+
+class ContinuousPart(Part):
+    """A diffusion with a transition density. Its decoder is the sampler's last step, blurred by the noise of t_min."""
+
+    # How many starts the reference's density is averaged over.
+    origins = 64
+
+    def rows(self, x: Tensor) -> Tensor:
+        """[batch, sites, d] in float64."""
+        return x.reshape(len(x), -1, self.site.d or 1).double()
+
+    def unrowed(self, rows: Tensor) -> Tensor:
+        return rows.reshape(*self.shape, *rows.shape[2:] * bool(self.site.d))
+
+    def decoding(self, network: Network, x0: Tensor, xt: Tensor, t: float) -> Tensor:
+        decoded = self.stepper.with_output(self.output(network, xt, t), xt, t, 0.0, self.seed())
+        return -self.log_noising(x0, decoded, self.t_min)
+
+    def log_derived_reference(self, x: Tensor, x0: Tensor) -> Tensor:
+        """The reference is the mean of p(x | origin). The log of a mean over a few origins is on average lower."""
+        sketch = self.sketch()
+        jointly, total = sketch is not None and sketch.positions > 1, x.new_tensor(-math.inf, dtype=torch.float64)
+        for _ in range(self.origins):
+            values = self.log_transition(x, self.origin(x0.detach()), self.start)
+            total = total.logaddexp(self.summed(values) if jointly else values)
+        total = total - math.log(self.origins)
+        return total if jointly else self.summed(total)
+
+    def origin(self, x0: Tensor) -> Tensor:
+        """A start of the forward process that leads to the reference."""
+        drawn = self.reference.calibration.draw(self.shape, self.seed(), x0, self.mask)
+        origin = torch.zeros_like(x0) if drawn is None else drawn.reshape(x0.shape).to(x0)
+        return self.from_sketch(origin, drawn is not None, x0)
+
+    def from_sketch(self, origin: Tensor, informed: bool, x0: Tensor) -> Tensor:
+        given = {"origin": origin, "informed": float(informed), "x0": x0, "mask": self.mask, "seed": self.seed()}
+        return self.launch("origin", self.shape, self.device, given, {"xt": (x0.shape, x0.dtype)})["xt"]
+
+    def freezing(self, frozen: Call, live: Call, x0: Tensor) -> Tensor:
+        if "flux" not in self.program.kernels or not self.program.reads("flux", "out"):
+            return torch.zeros(len(x0), dtype=torch.float64, device=self.device)
+        error = self.output(*frozen) - self.output(*live)
+        return self.summed((self.rows(error) * self._flux(error, live.x, live.t)[1]).sum(-1).view(self.shape)) / 2
+
+    def to_flow(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The coordinates that the probability flow is integrated in, and log |du/dx| per sample."""
+        u, log_slope = Chart(self.site).forward(self.rows(x))
+        return u, log_slope.sum(1)
+
+    def from_flow(self, u: Tensor) -> Tensor:
+        return self.unrowed(Chart(self.site).inverse(u))
+
+    def flow_start(self, x0: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the flow from x₀ is at t_min, and log |du/dx₀|."""
+        return self.to_flow(x0)
+
+    def velocity(self, out: Tensor, x: Tensor, t: float) -> Tensor:
+        drift, pull = self._flux(out, x, t)
+        return Chart(self.site).velocity(self.rows(x), drift - pull / 2)
+
+    def _flux(self, score: Tensor, x: Tensor, t: float) -> tuple[Tensor, Tensor]:
+        seed = self.seed() if self.program.reads("flux", "seed") else None
+        given = {"out": score, "xt": x, "t": t, "mask": self.mask, "seed": seed}
+        layouts = dict.fromkeys(("drift", "pull"), (x.shape, torch.float64))
+        found = self.launch("flux", self.shape, self.device, given, layouts, "torch")
+        return self.rows(found["drift"]), self.rows(found["pull"])
+
+
+class DensityFreePart(ContinuousPart):
+    """Any process. Its rate is L*φ/φ + L log φ, whatever objective it trains with."""
+
+    has_density = has_decoder = False
+
+    @property
+    def reference_is_fitted(self) -> bool:
+        return self.reference.law is None and "log_transition" not in self.program.kernels
+
+    def rate(self, network: Network, x0: Tensor, xt: Tensor, t: Time) -> Tensor:
+        return self._estimate(self._launcher(self.program.kernels), network, xt, t, self.generator)
+
+    def log_noising(self, xt: Tensor, x0: Tensor, t: float) -> Tensor:
+        return torch.zeros(len(xt), dtype=torch.float64, device=self.device)
+
+    def log_derived_reference(self, x: Tensor, x0: Tensor) -> Tensor:
+        if not self.reference_is_fitted:
+            return super().log_derived_reference(x, x0)
+        sketch, sites = self.reference.calibration.sketch(), math.prod(self.shape[1:])
+        jointly = self.mask is None and sketch is not None and sketch.positions == sites > 1
+        key, known = (self.start, sites if jointly else 1), _fits.get(self.reference)
+        if known is None or known[0] is not sketch or known[1] != key:
+            with torch.inference_mode(False):  # the fit outlives this call, and may later meet autograd
+                draws = self.rows(self.draw_reference((_FITTED_DRAWS, key[1])))
+                known = _fits[self.reference] = sketch, key, fitted(self.site, draws, jointly)
+        return self.log_fitted(known[2], x)
+
+    def fitted_to(self, states: Tensor, mask: Tensor | None) -> Fitted:
+        rows = self.rows(states)
+        rows = rows if mask is None else rows[mask.reshape(rows.shape[:2])][:, None]
+        return fitted(self.site, rows.cpu(), rows[0].numel() <= MOST_JOINT_NUMBERS)
+
+    def log_fitted(self, law: Fitted, x: Tensor) -> Tensor:
+        return self.summed(law.log_density(self.rows(self.filled(x))).view(self.shape))
+
+    def freezing(self, frozen: Call, live: Call, x0: Tensor) -> Tensor:
+        """For the jumps it is half the second difference of their loss, along the line from one network to the other."""
+        total = super().freezing(frozen, live, x0)
+        if "jump_loss" not in self.program.kernels:
+            return total
+        launcher, seed = self._launcher(_JUMP_KERNELS), int(self.seed().flatten()[0])
+        for share, weight in ((1.0, 0.5), (0.0, -1.0), (-1.0, 0.5)):
+            same_proposals = torch.Generator().manual_seed(seed)
+            blend = _Blend(frozen, live, share)
+            total = total + weight * self._estimate(launcher, blend, live.x, live.t, same_proposals)
+        return total
+
+    def _estimate(self, launcher: Launcher, network: Network, xt: Tensor, t: Time, generator: Any) -> Tensor:
+        given = {"x0": None, "xt": xt, "t": t, "mask": self.mask, "weight": None, "scale": 1.0}
+        return self.summed(Estimate(launcher, network, self.shape, given, generator, summed=False)())
+
+    def _launcher(self, names: Collection[str]) -> Launcher:
+        """For these kernels alone, each in the form that is a bound."""
+        made, kernels = _launchers.setdefault(self.launch, {}), self.program.kernels
+        if tuple(names) not in made:
+            chosen = {name: kernels.get(f"bound_{name}", kernels[name]) for name in names}
+            # Whether there are proposals from the bulk is read from the sampler's kernel.
+            chosen |= {name: kernel for name, kernel in kernels.items() if name == "candidates"}
+            program = replace(self.program, objective="density_free", kernels=chosen)
+            made[tuple(names)] = Launcher(program, self.launch.backend)
+        return made[tuple(names)]
+
+
+class _Blend(Network):
+    """A potential whose log ratio for each jump is `share` of the way from the live one to the frozen one."""
+
+    def __init__(self, frozen: Call, live: Call, share: float) -> None:
+        self.site, self._frozen, self._live, self._share = live.network.site, frozen, live, share
+
+    def potential(self, x: Tensor, t: Time) -> Tensor:
+        return x.new_zeros(len(x))
+
+    def at_targets(self, x: Tensor, t: Time, places: Tensor | None, targets: Tensor) -> Tensor:
+        site, (earlier, origin, then), now = self.site, self._frozen, self._live.network
+        live = now.at_targets(x, t, places, targets) - now.potential(x, t)[:, None]
+        if not self._share:
+            return live
+        moves = (origin - x).reshape(len(x), -1, site.d or 1)
+        moved = targets + (moves if places is None else moves.take_along_dim(places[..., None], 1))
+        moved = moved % site.period if site.period else moved
+        inside = ((moved > site.lower) & (moved < site.upper)).all(-1, keepdim=True)
+        frozen = earlier.at_targets(origin, then, places, moved.where(inside, targets))
+        frozen = (frozen - earlier.potential(origin, then)[:, None]).where(inside[..., 0], live)
+        return live + self._share * (frozen - live)
