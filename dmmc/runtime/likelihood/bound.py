@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +12,7 @@ from dmmc.errors import Error
 from dmmc.runtime.likelihood.evaluation import Evaluation, checked_count
 
 # The prior and the decoder vary far less than the integral, so they get this many times fewer draws.
-_DRAWS_PER_END = 8
+DRAWS_PER_END = 8
 
 
 class Bound(Tensor):
@@ -45,12 +43,11 @@ class Bound(Tensor):
 @torch.no_grad()
 def nll(evaluation: Evaluation, draws: Any) -> Bound:
     draws = checked_count(draws, "draws")
-    levels = np.linspace(evaluation.level(evaluation.t_min), evaluation.level(evaluation.start), draws + 1).tolist()
-    strata = [
-        evaluation.total(evaluation.integral(evaluation.clean(), low, high, evaluation.seeds()))
-        for low, high in itertools.pairwise(levels)
-    ]
-    count = max(min(draws, 2), draws // _DRAWS_PER_END)
+    strata = []
+    for low, high in evaluation.strata(evaluation.t_min, evaluation.start, draws):
+        values, control = evaluation.integral(evaluation.clean(), low, high, evaluation.seeds())
+        strata.append(evaluation.total(values) + control)
+    count = max(min(draws, 2), draws // DRAWS_PER_END)
     ends = [_ends(evaluation) / count for _ in range(count)]
     value = torch.stack(strata + ends).sum(0)
     require_numbers(value)
@@ -77,9 +74,10 @@ def require_numbers(values: Tensor) -> None:
 
 
 def _ends(evaluation: Evaluation) -> Tensor:
-    x0 = evaluation.clean()
-    prior = evaluation.prior(x0, evaluation.noised(x0, evaluation.start, evaluation.seeds()))
-    return prior + evaluation.total(evaluation.decoder(x0, evaluation.seeds())) + evaluation.log_completion(x0)
+    x0, seeds = evaluation.clean(), evaluation.seeds()
+    prior = evaluation.prior(x0, evaluation.noised(x0, evaluation.start, seeds))
+    decoder = evaluation.total(evaluation.decoder(x0, seeds)) + evaluation.control_of_ends(x0, seeds)
+    return prior + decoder + evaluation.log_completion(x0)
 
 
 def _variance(terms: list[Tensor]) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dmmc.errors import Error
-from dmmc.runtime.likelihood.bound import require_numbers
+from dmmc.runtime.likelihood.bound import DRAWS_PER_END, require_numbers
 from dmmc.runtime.likelihood.evaluation import Evaluation, Tensors, checked_count
 from dmmc.runtime.likelihood.part import Call
 from dmmc.runtime.likelihood.report import ErrorBudget, Figure
@@ -22,8 +22,9 @@ from dmmc.runtime.likelihood.truncation import tail_index, truncation
 @torch.no_grad()
 def error_budget(evaluation: Evaluation, grid: list[float], entropy: Any, draws: Any) -> ErrorBudget:
     """`grid` holds the sampler's falling times."""
-    repeats = math.ceil(checked_count(draws, "draws") / (len(grid) - 1))
-    entropy = _checked_entropy(entropy)
+    draws, entropy = checked_count(draws, "draws"), _checked_entropy(entropy)
+    repeats = math.ceil(draws / (len(grid) - 1))
+    ends = max(repeats, draws // DRAWS_PER_END)
     if evaluation.batch < 2:
         raise Error("error_budget averages over the data, so x0 needs at least 2 samples, and does best with thousands.")
     x0 = evaluation.clean()
@@ -31,10 +32,15 @@ def error_budget(evaluation: Evaluation, grid: list[float], entropy: Any, draws:
     truncated = truncation(evaluation, x0, last)
     estimation = evaluation.prior(x0, last) - truncated + evaluation.log_completion(x0) - (entropy or 0.0)
     numerical, by_step = evaluation.zeros(), []
-    for t, s in itertools.pairwise(grid):
-        costs = torch.stack([_step(evaluation, t, s, turn, repeats) for turn in range(repeats)]).mean(0)
+    for s, t in itertools.pairwise(reversed(grid)):
+        strata = evaluation.strata(max(s, evaluation.t_min), max(t, evaluation.t_min), repeats)
+        costs = torch.stack([_step(evaluation, t, s, stratum, repeats) for stratum in strata]).mean(0)
         estimation, numerical = estimation + costs[0], numerical + costs[1]
         by_step.append(costs.mean(1).tolist())
+    for _ in range(ends):
+        costs = _decoding(evaluation, grid[-2]) / ends
+        estimation, numerical = estimation + costs[0], numerical + costs[1]
+        by_step[0] = np.add(by_step[0], costs.mean(1).tolist())
     total = truncated + estimation + numerical
     require_numbers(total)
 
@@ -48,31 +54,35 @@ def error_budget(evaluation: Evaluation, grid: list[float], entropy: Any, draws:
         numerical=_figure(numerical, "estimate"),
         total=_figure(total, ("upper bound" if has_steps else "estimate") + offset),
         times=np.array(grid),
-        by_step=np.array(by_step),
+        by_step=np.array(by_step[::-1]),
         entropy=entropy,
         tail_index=index,
     )
 
 
-def _step(evaluation: Evaluation, t: float, s: float, turn: int, turns: int) -> Tensor:
-    """[2, batch]: what the backward process costs from t to s, and what one step costs beyond that."""
+def _step(evaluation: Evaluation, t: float, s: float, stratum: tuple[float, float], strata: int) -> Tensor:
+    """[2, batch]: what the backward process costs from t to s, going by one stratum, and what a step adds to that."""
     x0, seeds, parts = evaluation.clean(), evaluation.seeds(), evaluation.parts
-    low, high = (evaluation.level(max(time, evaluation.t_min)) for time in (s, t))
-    edges = np.linspace(low, high, turns + 1).tolist()
-    live = {name: evaluation.zeros() for name in parts}
-    if high > low:
-        live = {name: turns * cost for name, cost in evaluation.integral(x0, *edges[turn : turn + 2], seeds).items()}
-    if s == 0:
-        live = {name: live[name] + cost for name, cost in evaluation.decoder(x0, seeds).items()}
-        known = [name for name, part in parts.items() if part.has_decoder]
-        stepped = evaluation.scored(lambda part, *given: part.decoding(*given, t), known, x0, t, seeds)
-    else:
-        known = [name for name, part in parts.items() if part.has_step_cost]
-        stepped = evaluation.scored(lambda part, *given: part.step_cost(*given, t, s), known, x0, t, seeds)
-    extra = {name: cost - live[name] for name, cost in stepped.items()}
-    if high > low and len(known) < len(parts):
+    live, control = dict.fromkeys(parts, evaluation.zeros()), evaluation.zeros()
+    if t > evaluation.t_min:
+        live, control = evaluation.integral(x0, *stratum, seeds)
+    # A last step that has a decoder is scored with that.
+    known = [name for name, part in parts.items() if (part.has_step_cost if s else part.has_decoder)]
+    stepped = evaluation.scored(lambda part, *given: part.step_cost(*given, t, s), known if s else [], x0, t, seeds)
+    extra = {name: stepped.get(name, 0.0) - strata * live[name] for name in known}
+    if t > evaluation.t_min and len(known) < len(parts):
         extra |= _freezing(evaluation, [name for name in parts if name not in known], x0, t, s)
-    return torch.stack([evaluation.total(live), evaluation.total(extra)])
+    return torch.stack([strata * (evaluation.total(live) + control), evaluation.total(extra)])
+
+
+def _decoding(evaluation: Evaluation, t: float) -> Tensor:
+    """[2, batch]: what decoding from t_min costs, and what decoding from t instead adds."""
+    x0, seeds = evaluation.clean(), evaluation.seeds()
+    live = evaluation.decoder(x0, seeds)
+    known = [name for name, part in evaluation.parts.items() if part.has_decoder and t != evaluation.t_min]
+    stepped = evaluation.scored(lambda part, *given: part.decoding(*given, t), known, x0, t, seeds)
+    extra = evaluation.total({name: cost - live[name] for name, cost in stepped.items()})
+    return torch.stack([evaluation.total(live) + evaluation.control_of_ends(x0, seeds), extra])
 
 
 def _freezing(evaluation: Evaluation, names: list[str], x0: Tensors, t: float, s: float) -> Tensors:

@@ -33,6 +33,12 @@ class ContinuousPart(Part):
     # How many starts the reference's density is averaged over.
     origins = 64
 
+    @property
+    def is_driftless(self) -> bool:
+        """Whether b − ½∇·D is zero, so that the uniform law is stationary."""
+        drift = next(output for output in self.program.kernels["flux"].outputs if output.buffer.name == "drift")
+        return all(value.equals(0) for value in drift.values)
+
     def rows(self, x: Tensor) -> Tensor:
         """[batch, sites, d] in float64."""
         return x.reshape(len(x), -1, self.site.d or 1).double()

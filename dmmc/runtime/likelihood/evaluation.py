@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from dmmc.ir.program import Program
 from dmmc.runtime import inputs
 from dmmc.runtime.inputs import Time
 from dmmc.runtime.likelihood.continuous import ContinuousPart, DensityFreePart
+from dmmc.runtime.likelihood.controls import Stratum, control_for
 from dmmc.runtime.likelihood.data import Data
 from dmmc.runtime.likelihood.discrete import CountsPart, FinitePart
 from dmmc.runtime.likelihood.gaussian import GaussianPart
@@ -72,14 +74,16 @@ class Evaluation:
             raise Error("The entries of x0 must share their first axis, the batch.")
         self.first = next(iter(self.parts.values()))
         self.batch = self.first.shape[0]
+        self._controls = {name: control_for(part) for name, part in self.parts.items()}
         (table,) = (b.data for b in model.program.kernels["times"].buffers() if b.data is not None)
-        self._quantiles = np.frombuffer(table)
+        self._quantiles = np.frombuffer(table).copy()
+        self._knots = np.arange(len(self._quantiles))
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.batch, dtype=torch.float64, device=self.first.device)
 
-    def total(self, terms: Mapping[str, Tensor]) -> Tensor:
-        return sum(terms.values(), self.zeros())
+    def total(self, terms: Mapping[str, Any]) -> Tensor:
+        return sum(terms.values(), self.zeros())  # type: ignore[no-any-return]
 
     def sites(self) -> Tensors:
         """How many are modelled."""
@@ -138,19 +142,29 @@ class Evaluation:
         networks = self.networks(xt, earliest)
         return {name: weight * term(self.parts[name], networks[name], x0[name], xt[name]) for name in names}
 
-    def level(self, t: float) -> float:
-        """The share of training times that lie below t."""
-        return float(np.interp(t, self._quantiles, np.linspace(0, 1, len(self._quantiles))))
+    def strata(self, low: float, high: float, count: int) -> list[tuple[float, float]]:
+        """Rising stretches of time that hold equal shares of the training times, which crowd toward 0."""
+        edges = np.interp(np.linspace(*self._cells([low, high]), count + 1), self._knots, self._quantiles)
+        return list(itertools.pairwise([low, *edges[1:-1].tolist(), high]))
 
-    def integral(self, x0: Tensors, low: float, high: float, seeds: Tensors) -> Tensors:
-        """∫ rate dt between two levels, from one time per sample. Times crowd where they do in training."""
-        quantiles, cells = self.zeros().new_tensor(self._quantiles), len(self._quantiles) - 1
-        place = cells * (low + (high - low) * self.first.uniforms((self.batch,)))
-        cell = place.long().clamp(max=cells - 1)
+    def integral(self, x0: Tensors, low: float, high: float, seeds: Tensors) -> tuple[Tensors, Tensor]:
+        """∫ rate dt over a stratum, from one time per sample, and a control variate to add. Strata must rise."""
+        quantiles, (first, last) = self.zeros().new_tensor(self._quantiles), self._cells([low, high]).tolist()
+        place = first + (last - first) * self.first.uniforms((self.batch,))
+        cell = place.long().clamp(max=len(quantiles) - 2)
         width = quantiles.diff()[cell]
-        t = quantiles[cell] + (place - cell) * width
+        t, weight = quantiles[cell] + (place - cell) * width, (last - first) * width
         rates = self.scored(lambda part, *given: part.rate(*given, t), list(self.parts), x0, t, seeds)
-        return {name: (high - low) * cells * width * rate for name, rate in rates.items()}
+        values = {name: weight * rate for name, rate in rates.items()}
+        drawn = {name: Stratum(low, high, t, weight, x0[name], seeds[name], value) for name, value in values.items()}
+        return values, self.total({name: control.stratum(drawn[name]) for name, control in self._controls.items()})
+
+    def control_of_ends(self, x0: Tensors, seeds: Tensors) -> Tensor:
+        """To add to `decoder` with the same seeds, once every stratum has been drawn."""
+        return self.total({name: control.ends(x0[name], seeds[name]) for name, control in self._controls.items()})
+
+    def _cells(self, times: list[float]) -> np.ndarray:
+        return np.interp(times, self._quantiles, self._knots)
 
     def decoder(self, x0: Tensors, seeds: Tensors) -> Tensors:
         """What it costs to go on from t_min to x₀."""

@@ -68,6 +68,18 @@ class GaussianPart(ContinuousPart):
             total = total.logaddexp(math.log(weight) + _by_site(gaps, spread))
         return self.summed((volume + total / sketch.positions).view(self.shape))
 
+    def noise(self, x0: Tensor, seed: Tensor) -> Tensor:
+        """The ε that `noised` uses with this seed, at any time."""
+        given = {"x0": x0, "mask": self.mask, "t": self.t_min, "seed": seed}
+        layouts = dict.fromkeys(("xt", "noise"), (x0.shape, x0.dtype))
+        return self.launch("corrupt", self.shape, self.device, given, layouts)["noise"]
+
+    def clarity(self, t: float) -> Tensor:
+        """log |det L⁻¹Φ|, per sample. It falls at the mean rate of a network that predicts no noise."""
+        now = self._at(t)
+        logs = torch.linalg.slogdet(self._matrix(lambda z0: now.whiten(now.signal(z0))))[1]
+        return self.summed(logs.expand(self.shape[0], math.prod(self.shape[1:])).reshape(self.shape))
+
     def from_sketch(self, origin: Tensor, informed: bool, x0: Tensor) -> Tensor:
         return self.from_flow(self.rows(origin))
 

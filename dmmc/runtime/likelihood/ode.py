@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor
 from dmmc.errors import Error
 
 _MOST_STEPS = 4096
+# A ReLU network's divergence jumps, in some sample at almost every moment. Closing in on each jump would never end,
+# so a step this short may be so many times less accurate.
+_SHORT_SHARE, _SHORT_LENIENCE = 1 / 128, 1e3
 _NODES = (1 / 5, 3 / 10, 4 / 5, 8 / 9, 1.0, 1.0)
 _STAGES = (
     (1 / 5,),
@@ -26,6 +30,7 @@ _ERROR = (71 / 57600, 0.0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1
 def solve(field: Callable[[float, Tensor], Tensor], y: Tensor, start: float, stop: float, tolerance: float) -> Tensor:
     """y at `stop`, where y′ = `field`(time, y). Each row of y [batch, size] is held to `tolerance` at every step."""
     time, step, slope = start, (stop - start) / 16, field(start, y)
+    short = _SHORT_SHARE * (stop - start)
     for _ in range(_MOST_STEPS):
         if time >= stop or not slope.isfinite().all():
             break
@@ -38,9 +43,9 @@ def solve(field: Callable[[float, Tensor], Tensor], y: Tensor, start: float, sto
             allowed = tolerance * (1 + torch.maximum(y.abs(), trial.abs()))
             errors = (step * _combined(_ERROR, slopes) / allowed).square().mean(1).sqrt()
             error = float(errors.nan_to_num(1e10).max())
-        if error <= 1:
+        if error <= (_SHORT_LENIENCE if step <= 1.001 * short else 1):
             time, y, slope = end, trial, slopes[-1]
-        step *= min(5.0, max(0.2, 0.9 * (error + 1e-10) ** -0.2))
+        step = max(_resized(step, error), min(short, _resized(step, error / _SHORT_LENIENCE)))
         if step < 1e-13 * (stop - start):
             break
     if time < stop:
@@ -49,6 +54,10 @@ def solve(field: Callable[[float, Tensor], Tensor], y: Tensor, start: float, sto
             "is finite and is not random (call net.eval()), or raise tolerance=."
         )
     return y
+
+
+def _resized(step: float, error: float) -> float:
+    return step * min(5.0, max(0.2, 0.9 * math.pow(error + 1e-10, -0.2)))
 
 
 def _combined(weights: Sequence[float], slopes: Sequence[Tensor]) -> Tensor:
