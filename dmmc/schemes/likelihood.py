@@ -5,10 +5,13 @@ from __future__ import annotations
 import copy
 from dataclasses import replace
 
+import numpy as np
+
 from dmmc.ir import functions as fn
-from dmmc.ir.kernel import Kernel
+from dmmc.ir.kernel import Check, Kernel
 from dmmc.ir.matrix import Matrix, Vector
 from dmmc.ir.nodes import Dice, named
+from dmmc.language.walls import Wall
 from dmmc.schemes.common import MASK, loss_outputs, row_output
 from dmmc.schemes.dynamics import Dynamics
 from dmmc.schemes.gaussian import GaussianScheme
@@ -16,7 +19,7 @@ from dmmc.schemes.motion import motion_loss, training_cutoff
 from dmmc.schemes.proposals import Proposals
 from dmmc.schemes.weighted import jump_loss
 
-_WALL_LAYER = 0.02  # of the width, at the horizon
+_WALL_LAYER = 0.05  # of the width, at the horizon
 
 
 def gaussian_likelihood_kernels(scheme: GaussianScheme) -> list[Kernel]:
@@ -32,7 +35,9 @@ def gaussian_likelihood_kernels(scheme: GaussianScheme) -> list[Kernel]:
     )
     declared = row_output("xt", scheme._declared(scheme.sites.load("natural")))
     return [
-        Kernel("gaussian_law", "The law's matrices, and those from an output to its noise.", tuple(law), wide_rows=True),
+        Kernel(
+            "gaussian_law", "The law's matrices, and those from an output to its noise.", tuple(law), wide_rows=True
+        ),
         Kernel("geometry", "z = g(x), with h = 1/g' and its derivative.", geometry),
         Kernel("from_natural", "x, given z.", (declared,)),
     ]
@@ -47,7 +52,9 @@ def wide_likelihood_kernels(kernels: list[Kernel]) -> list[Kernel]:
 def sampled_likelihood_kernels(dynamics: Dynamics, objective: str) -> list[Kernel]:
     """A kernel called bound_NAME stands in for NAME where the training loss is no bound."""
     kernels = [_flux(dynamics)] if dynamics.moves else []
-    if dynamics.moves and dynamics.reflecting and objective != "incoming":
+    if dynamics.moves and objective != "incoming" and any(map(_is_pole, dynamics.walls)):
+        kernels.append(_refusal_at_a_pole(dynamics))
+    elif dynamics.moves and objective != "incoming" and dynamics.reflecting:
         kernels.append(_motion_between_walls(dynamics))
     if objective == "logistic":
         time, cutoff = dynamics.clock.t, training_cutoff(dynamics)
@@ -68,6 +75,20 @@ def _flux(dynamics: Dynamics) -> Kernel:
     drift, pull = _flux_terms(dynamics, dynamics.sites.load("out"))
     outputs = row_output("drift", drift), row_output("pull", pull)
     return Kernel("flux", "b - div(D)/2, and D times a score.", outputs, (), MASK, wide_rows=dynamics.wide)
+
+
+def _is_pole(wall: Wall) -> bool:
+    return bool(np.allclose(wall.order, 1, atol=1e-3) and np.median(wall.power) < -1e-3)
+
+
+def _refusal_at_a_pole(dynamics: Dynamics) -> Kernel:
+    message = (
+        f"The density of this process is infinite on a wall of {dynamics.space}, and it has no known transition law. "
+        "The bound is then a difference of two infinite terms, which draws cannot estimate. Strengthen the inward "
+        "drift at that wall to half the slope of D or more, give a transition=, or use model.log_prob."
+    )
+    never = Check(dynamics.clock.t < 0, "t", message)
+    return replace(motion_loss(dynamics), name="bound_motion_loss", checks=(never,))
 
 
 def _motion_between_walls(dynamics: Dynamics) -> Kernel:

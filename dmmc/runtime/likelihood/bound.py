@@ -81,5 +81,8 @@ def _ends(evaluation: Evaluation) -> Tensor:
 
 
 def _variance(terms: list[Tensor]) -> Tensor:
-    """Of their sum, from the differences between neighbours. Any trend over the strata makes it a little too large."""
-    return len(terms) * torch.stack(terms).diff(dim=0).square().mean(0) / 2
+    """Of their sum. Each term is compared with its neighbours on both sides, which cancels a trend over the strata."""
+    steps = torch.stack(terms).diff(dim=0)
+    if not len(steps):
+        return terms[0] * math.nan
+    return (steps[0].square() + steps[-1].square()) / 2 + steps.diff(dim=0).square().sum(0) / 6

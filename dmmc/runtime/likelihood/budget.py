@@ -26,7 +26,9 @@ def error_budget(evaluation: Evaluation, grid: list[float], entropy: Any, draws:
     repeats = math.ceil(draws / (len(grid) - 1))
     ends = max(repeats, draws // DRAWS_PER_END)
     if evaluation.batch < 2:
-        raise Error("error_budget averages over the data, so x0 needs at least 2 samples, and does best with thousands.")
+        raise Error(
+            "error_budget averages over the data, so x0 needs at least 2 samples, and does best with thousands."
+        )
     x0 = evaluation.clean()
     last = evaluation.noised(x0, evaluation.start, evaluation.seeds())
     truncated = truncation(evaluation, x0, last)
@@ -41,6 +43,9 @@ def error_budget(evaluation: Evaluation, grid: list[float], entropy: Any, draws:
         costs = _decoding(evaluation, grid[-2]) / ends
         estimation, numerical = estimation + costs[0], numerical + costs[1]
         by_step[0] = np.add(by_step[0], costs.mean(1).tolist())
+    # Steps can also cover up for a poor network. An error is a size, and the total is a bound either way.
+    sign = -1 if numerical.mean() < 0 else 1
+    numerical = sign * numerical
     total = truncated + estimation + numerical
     require_numbers(total)
 
@@ -54,7 +59,7 @@ def error_budget(evaluation: Evaluation, grid: list[float], entropy: Any, draws:
         numerical=_figure(numerical, "estimate"),
         total=_figure(total, ("upper bound" if has_steps else "estimate") + offset),
         times=np.array(grid),
-        by_step=np.array(by_step[::-1]),
+        by_step=np.array(by_step[::-1]) * [1, sign],
         entropy=entropy,
         tail_index=index,
     )

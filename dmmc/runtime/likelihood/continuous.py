@@ -21,6 +21,7 @@ from dmmc.runtime.objectives import Estimate
 from dmmc.runtime.reference import Reference
 
 _FITTED_DRAWS = 2**15
+_SIMPLEX_TOLERANCE = 2.0**-7
 _JUMP_KERNELS = ("propose", "jump_loss")
 # What is worked out once for a model, without keeping it alive or entering its pickle.
 _launchers: weakref.WeakKeyDictionary[Launcher, dict[Any, Launcher]] = weakref.WeakKeyDictionary()
@@ -62,7 +63,9 @@ class ContinuousPart(Part):
 
     def origin(self, x0: Tensor) -> Tensor:
         """A start of the forward process that leads to the reference."""
-        drawn = self.reference.calibration.draw(self.shape, self.seed(), x0, self.mask)
+        # A prompt tells of the other sites, but padding need not be a state at all.
+        known = x0 if self.mask is None else x0.where(self._is_state(x0), self.filled(x0))
+        drawn = self.reference.calibration.draw(self.shape, self.seed(), known, self.mask)
         origin = torch.zeros_like(x0) if drawn is None else drawn.reshape(x0.shape).to(x0)
         return self.from_sketch(origin, drawn is not None, x0)
 
@@ -91,6 +94,14 @@ class ContinuousPart(Part):
     def velocity(self, out: Tensor, x: Tensor, t: float) -> Tensor:
         drift, pull = self._flux(out, x, t)
         return Chart(self.site).velocity(self.rows(x), drift - pull / 2)
+
+    def _is_state(self, x: Tensor) -> Tensor:
+        site, rows = self.site, self.rows(x)
+        lower, upper = (0.0, site.period) if site.period else (site.lower, site.upper)
+        inside = (rows >= lower) & (rows <= upper) if site.closed or site.period else (rows > lower) & (rows < upper)
+        if site.simplex:
+            inside = inside & ((rows.sum(-1, keepdim=True) - 1).abs() < _SIMPLEX_TOLERANCE)
+        return self.unrowed(inside.all(-1, keepdim=True))
 
     def _flux(self, score: Tensor, x: Tensor, t: float) -> tuple[Tensor, Tensor]:
         seed = self.seed() if self.program.reads("flux", "seed") else None
@@ -136,7 +147,7 @@ class DensityFreePart(ContinuousPart):
         return self.summed(law.log_density(self.rows(self.filled(x))).view(self.shape))
 
     def freezing(self, frozen: Call, live: Call, x0: Tensor) -> Tensor:
-        """For the jumps it is half the second difference of their loss, along the line from one network to the other."""
+        """For jumps it is half the second difference of their loss, on the line from one network to the other."""
         total = super().freezing(frozen, live, x0)
         if "jump_loss" not in self.program.kernels:
             return total

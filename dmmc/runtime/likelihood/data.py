@@ -50,9 +50,9 @@ class Data:
 def _states(x0: Any, site: Site, net: Any) -> Tensor:
     if not site.states and not inputs.tensor(x0, "x0").is_floating_point():
         raise Error(
-            f"x0 holds integers, but a density on {site.space} says nothing of their probability, and can give negative "
-            "bits per dimension. They need dequantisation: pass nll the number of levels and the range that the "
-            "network saw them in, as in levels=256, span=(-1, 1), or add uniform noise yourself."
+            f"x0 holds integers, but a density on {site.space} says nothing of their probability, and can give "
+            "negative bits per dimension. They need dequantisation: pass nll the number of levels and the range that "
+            "the network saw them in, as in levels=256, span=(-1, 1), or add uniform noise yourself."
         )
     return inputs.states(x0, site, "x0", net).contiguous()
 

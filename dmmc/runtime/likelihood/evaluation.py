@@ -41,7 +41,7 @@ class Subject(Protocol):
 
 
 class Evaluation:
-    """Terms are by part, with one float64 value per sample. Sampling starts at `start`, by default as it usually does."""
+    """Terms are by part, with one float64 value per sample. Sampling starts at the time `start`, if given."""
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ from dmmc.runtime.likelihood.evaluation import Evaluation, Tensors, checked_coun
 from dmmc.runtime.network import differentiating
 
 _MOST_EXACT_NUMBERS, _PROBES = 64, 4
-_TOLERANCE = 1e-6
+_TOLERANCE = 1e-5
 _ORIGINS = 256
 
 

@@ -142,7 +142,7 @@ class GaussianPart(ContinuousPart):
             return self._wide_at(t)
         d, shape = self.site.d or 1, (1, *self.shape[1:]) if self.program.by_site else (1,)
         names = ("signal", "factor", "slope", "noise", "from_state", "from_out")
-        layouts = {name: ((*shape, d * d), torch.float64) for name in names}
+        layouts = dict.fromkeys(names, ((*shape, d * d), torch.float64))
         layouts |= dict.fromkeys(("shift", "forcing"), ((*shape, d), torch.float64))
         found = self.launch("gaussian_law", shape, self.device, {"t": t}, layouts, "torch")
         matrices = {name: found[name].view(-1, d, d) for name in names}
