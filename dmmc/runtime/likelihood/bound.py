@@ -36,7 +36,7 @@ class Bound(Tensor):
         vars(copied).update(vars(self))
         return copied
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self.as_subclass(Tensor))
 
 

@@ -144,7 +144,8 @@ class Evaluation:
 
     def strata(self, low: float, high: float, count: int) -> list[tuple[float, float]]:
         """Rising stretches of time that hold equal shares of the training times, which crowd toward 0."""
-        edges = np.interp(np.linspace(*self._cells([low, high]), count + 1), self._knots, self._quantiles)
+        first, last = self._cells([low, high]).tolist()
+        edges = np.interp(np.linspace(first, last, count + 1), self._knots, self._quantiles)
         return list(itertools.pairwise([low, *edges[1:-1].tolist(), high]))
 
     def integral(self, x0: Tensors, low: float, high: float, seeds: Tensors) -> tuple[Tensors, Tensor]:
