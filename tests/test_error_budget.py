@@ -35,7 +35,7 @@ def mixture_budget(horizon=0.7, error=0.5, steps=16):
     budget = model.error_budget(net, MODES.draw(3000), steps=steps, entropy=MODES.entropy, generator=seeded())
     assert_matches(budget.truncation, MODES.divergence(MODES.density(horizon), stats.norm.pdf(MODES.grid)))
     assert_matches(budget.estimation, horizon * error**2)
-    assert budget.total >= MODES.divergence(MODES.density(0), MODES.euler_law(model.times(steps), error))
+    assert budget.total >= MODES.divergence(MODES.density(0), MODES.euler_law(model.times(steps, (1,)), error))
     return budget
 
 

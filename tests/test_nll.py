@@ -217,6 +217,15 @@ def test_it_is_tight_without_a_gaussian_law(name):
     assert bound.reference_is_fitted == (name in ("wright_fisher", "walls", "cauchy"))
 
 
+@pytest.mark.parametrize("process", [processes.masking, processes.uniform])
+def test_projected_logits_give_the_same_bound(process):
+    model, x0 = compiled(process(5)), torch.randint(4, (3, 6))
+    table, weight = torch.randn(5, 3), torch.randn(5, 3)
+    nets = (lambda x, t: table[x] @ weight.T, lambda x, t: dmmc.Projected(table[x], weight))
+    plain, projected = (model.nll(net, x0, draws=4, generator=seeded()) for net in nets)
+    assert projected.tolist() == pytest.approx(plain.tolist(), rel=1e-4)
+
+
 def test_a_product_adds_up_its_parts():
     hops = dmmc.Generator(CIRCLE, jump=8 * sp.exp(-(HOP**2) / 0.08), reference=Uniform(0, 1))
     parts = {"image": processes.variance_preserving(), "label": processes.masking(5), "angle": hops}

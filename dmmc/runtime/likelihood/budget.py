@@ -20,9 +20,8 @@ from dmmc.runtime.likelihood.truncation import tail_index, truncation
 
 
 @torch.no_grad()
-def error_budget(evaluation: Evaluation, grid: list[float], entropy: Any, draws: Any) -> ErrorBudget:
-    """`grid` holds the sampler's falling times."""
-    draws, entropy = checked_count(draws, "draws"), _checked_entropy(entropy)
+def error_budget(evaluation: Evaluation, entropy: Any, draws: Any) -> ErrorBudget:
+    grid, draws, entropy = evaluation.grid, checked_count(draws, "draws"), _checked_entropy(entropy)
     repeats = math.ceil(draws / (len(grid) - 1))
     ends = max(repeats, draws // DRAWS_PER_END)
     if evaluation.batch < 2:

@@ -48,7 +48,7 @@ class ContinuousPart(Part):
         return rows.reshape(*self.shape, *rows.shape[2:] * bool(self.site.d))
 
     def decoding(self, network: Network, x0: Tensor, xt: Tensor, t: float) -> Tensor:
-        decoded = self.stepper.with_output(self.output(network, xt, t), xt, t, 0.0, self.seed())
+        decoded = self.stepper.with_output(self.stepper.output(network, xt, t), xt, t, 0.0, self.seed())
         return -self.log_noising(x0, decoded, self.t_min)
 
     def log_derived_reference(self, x: Tensor, x0: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ class ContinuousPart(Part):
     def freezing(self, frozen: Call, live: Call, x0: Tensor) -> Tensor:
         if "flux" not in self.program.kernels or not self.program.reads("flux", "out"):
             return torch.zeros(len(x0), dtype=torch.float64, device=self.device)
-        error = self.output(*frozen) - self.output(*live)
+        error = self.stepper.output(*frozen) - self.stepper.output(*live)
         return self.summed((self.rows(error) * self._flux(error, live.x, live.t)[1]).sum(-1).view(self.shape)) / 2
 
     def to_flow(self, x: Tensor) -> tuple[Tensor, Tensor]:

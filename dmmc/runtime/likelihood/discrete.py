@@ -69,7 +69,7 @@ class DiscretePart(Part):
 
     def freezing(self, frozen: Call, live: Call, x0: Tensor) -> Tensor:
         """The loss's Bregman divergence between the two outputs, in which x₀ cancels."""
-        old, new = (_whole(self.output(*call)).double() for call in (frozen, live))
+        old, new = (_whole(self.stepper.output(*call)).double() for call in (frozen, live))
         loss = self.incoming(live.x if self.site.moves else x0, live.x, live.t)
         value, slope = loss.run(new, value=True, gradient=True)
         linear = (slope * (old - new)).where(slope != 0, 0).sum(-1)
@@ -107,6 +107,7 @@ class FinitePart(DiscretePart):
         self.has_decoder = self.has_step_cost = self.program.predict == "data"
         self._is_data = torch.ones(self.site.states, dtype=torch.bool, device=self.device)
         self._is_data[list(self.site.reserved)] = False
+        self._dense = self.launch.law(self.device) if isinstance(self.launch, DenseLauncher) else None
         self._last = self._passage(0.0, self.start)
 
     def informative(self, x0: Tensor, xt: Tensor, t: Time) -> tuple[Tensor, Tensor | float]:
@@ -164,8 +165,8 @@ class FinitePart(DiscretePart):
         """[positions or 1, states]."""
         if (sketch := self.sketch()) is not None:
             masses = self._last.times(sketch.frequencies.to(self.device)[None])[0]
-        elif isinstance(self.launch, DenseLauncher):
-            masses = self.launch.law(self.device).uninformed(self._last)[0]
+        elif self._dense is not None:
+            masses = self._dense.uninformed(self._last)[0]
         else:
             masses = self._last.mass[None] / self._last.mass.sum()
         return masses.clamp(min=0)  # type: ignore[no-any-return]
@@ -177,9 +178,9 @@ class FinitePart(DiscretePart):
         return targets[0] if len(targets) == 1 and targets[0] in self.site.reserved else None
 
     def _passage(self, s: float, t: float) -> Any:
-        if isinstance(self.launch, DenseLauncher):
+        if self._dense is not None:
             earlier, later = torch.tensor([[s], [t]], dtype=torch.float64, device=self.device)
-            return self.launch.law(self.device).between(earlier if s else None, later)
+            return self._dense.between(earlier if s else None, later)
         passage = TargetPassage.until(self.launch, t, self.device)
         return passage.since(TargetPassage.until(self.launch, s, self.device)) if s else passage
 

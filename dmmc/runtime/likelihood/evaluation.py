@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -33,7 +34,7 @@ class Subject(Protocol):
 
     program: Program
 
-    def times(self, steps: Any = None) -> list[float]: ...
+    def times(self, steps: Any = None, shape: Any = None) -> list[float]: ...
 
     def pieces(self, x0: Any, mask: Any) -> dict[str, Piece]: ...
 
@@ -41,7 +42,7 @@ class Subject(Protocol):
 
 
 class Evaluation:
-    """Terms are by part, with one float64 value per sample. Sampling starts at the time `start`, if given."""
+    """Terms are by part, with one float64 value per sample. `grid` holds the times of sampling in `steps`."""
 
     def __init__(
         self,
@@ -53,23 +54,25 @@ class Evaluation:
         net_kwargs: dict[str, Any] | None,
         levels: Any = None,
         span: Any = None,
-        start: float | None = None,
+        steps: Any = 1,
     ) -> None:
         self._model, self._net, self._kwargs = model, net, net_kwargs
-        self.start = model.times(1)[0] if start is None else start
-        self.t_min = min(model.program.t_min, self.start)
-        self.parts: dict[str, Part] = {}
+        pieces = model.pieces(x0, mask)
         self.data: dict[str, Data] = {}
-        for name, piece in model.pieces(x0, mask).items():
+        for name, piece in pieces.items():
             program = piece.launcher.program
             Network(net, program.site, net_kwargs)  # refuses what is not callable
-            try:
+            with _naming(name):
                 own = (_of_part(option, name, program) for option in (levels, span))
-                data = self.data[name] = Data(piece.x0, piece.auxiliary.data_site, net, *own)
-                layout = data.shape, data.values.device
-                self.parts[name] = _kind(program)(piece, *layout, self.start, self.t_min, generator)
-            except Error as error:
-                raise (Error(f"In the part {name!r}: {error}") if name else error) from None
+                self.data[name] = Data(piece.x0, piece.auxiliary.data_site, net, *own)
+        shapes = {name: data.values.shape for name, data in self.data.items()}
+        self.grid = model.times(steps, shapes.get("", shapes))
+        self.start, self.t_min = self.grid[0], min(model.program.t_min, self.grid[0])
+        self.parts: dict[str, Part] = {}
+        for (name, piece), data in zip(pieces.items(), self.data.values(), strict=True):
+            with _naming(name):
+                kind = _kind(piece.launcher.program)
+                self.parts[name] = kind(piece, data.shape, data.values.device, self.start, self.t_min, generator)
         if len({part.shape[0] for part in self.parts.values()}) > 1:
             raise Error("The entries of x0 must share their first axis, the batch.")
         self.first = next(iter(self.parts.values()))
@@ -198,6 +201,14 @@ def checked_count(value: Any, name: str) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 1:
         raise Error(f"{name} must be a count of at least 1, not {value!r}.")
     return int(value)
+
+
+@contextlib.contextmanager
+def _naming(part: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise (Error(f"In the part {part!r}: {error}") if part else error) from None
 
 
 def _of_part(option: Any, name: str, program: Program) -> Any:

@@ -110,7 +110,7 @@ class GaussianPart(ContinuousPart):
 
     def _miss(self, network: Network, z0: Tensor, xt: Tensor, t: float) -> Tensor:
         """The predicted z₀, less the true one."""
-        out, now = self.output(network, xt, t), self._at(t)
+        out, now = self.stepper.output(network, xt, t), self._at(t)
         if self.program.predict == "data":
             return self.rows(out) - z0
         z, noise = self._implied_noise(now, out, xt)

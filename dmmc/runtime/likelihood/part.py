@@ -18,9 +18,10 @@ from dmmc.runtime import inputs, seeds
 from dmmc.runtime.auxiliary import Auxiliary
 from dmmc.runtime.inputs import Time
 from dmmc.runtime.launch import Launcher
+from dmmc.runtime.layout import Layout
 from dmmc.runtime.loss import LossCall
 from dmmc.runtime.network import Network
-from dmmc.runtime.reference import Layout, Reference
+from dmmc.runtime.reference import Reference
 from dmmc.runtime.seeds import Generators
 from dmmc.runtime.stepping import Stepper
 
@@ -78,7 +79,7 @@ class Part:
         return xt, 1.0
 
     def rate(self, network: Network, x0: Tensor, xt: Tensor, t: Time) -> Tensor:
-        return self.summed(self.incoming(x0, xt, t).run(self.output(network, xt, t), True, False)[0])
+        return self.summed(self.incoming(x0, xt, t).run(self.stepper.output(network, xt, t), True, False)[0])
 
     def log_noising(self, xt: Tensor, x0: Tensor, t: float) -> Tensor:
         """Without a mask, the batch may be any size."""
@@ -110,12 +111,6 @@ class Part:
     def freezing(self, frozen: Call, live: Call, x0: Tensor) -> Tensor:
         """The KL per unit of time between two backward processes: with the network `live`, and as it was earlier."""
         raise NotImplementedError
-
-    def output(self, network: Network, x: Tensor, t: Time) -> Any:
-        """What the loss and step kernels read: the network's output, or a potential's score or ratios."""
-        if self.program.predict == "potential":
-            return self.stepper.derived_output(network, x, t)
-        return network.output(x, t)
 
     def incoming(self, x0: Tensor, xt: Tensor, t: Time) -> LossCall:
         given = {"x0": x0, "xt": xt, "t": t, "mask": self.mask}
