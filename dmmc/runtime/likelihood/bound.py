@@ -36,7 +36,7 @@ class Bound(Tensor):
         vars(copied).update(vars(self))
         return copied
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
 
 

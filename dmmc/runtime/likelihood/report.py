@@ -92,7 +92,7 @@ class ErrorBudget:
         right.plot(self.times, self.truncation + sums[:, 1], color="C1", label="truncation + numerical")
         right.axhline(self.truncation, color="grey", linestyle=":", label="truncation")
         for axes in (left, right):
-            axes.set_xscale("symlog", linthresh=self.times[-2])
+            axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(self.times[-2])))
             axes.set(xlabel="time t, as sampling runs", ylabel="nats per sample so far", xlim=(self.times[0], 0))
             axes.legend()
         return canvas
