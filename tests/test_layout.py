@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parents[1] / "dmmc"
 ALLOWED = {
     "ir": set(),
     "emit": {"ir"},
-    "runtime": {"ir", "emit", "torch", "numpy", "numba", "llvmlite", "triton", "tqdm"},
+    "runtime": {"ir", "emit", "torch", "numpy", "numba", "llvmlite", "triton", "tqdm", "matplotlib"},
     "language": {"dmmc", "sympy", "numpy", "mpmath", "scipy", "torch"},
     "calculus": {"language", "sympy", "numpy", "mpmath", "scipy"},
     "jumps": {"language", "calculus", "sympy", "numpy", "scipy"},

@@ -20,7 +20,8 @@ class Auxiliary:
     def __init__(self, site: Site, starts: Mapping[int, Distribution | float]) -> None:
         self._site, self._starts = site, dict(starts)
         self._kept = [axis for axis in range(site.d or 0) if axis not in starts]
-        self.is_drawn = any(isinstance(start, Distribution) for start in starts.values())
+        self.drawn = {axis: start for axis, start in starts.items() if isinstance(start, Distribution)}
+        self.integrated_out, self.is_drawn = set(starts) - set(self.drawn), bool(self.drawn)
         self.data_site = replace(site, d=len(self._kept) if len(self._kept) > 1 else None) if starts else site
 
     def completed(self, data: Tensor, generator: Generators) -> Tensor:

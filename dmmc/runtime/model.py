@@ -22,6 +22,10 @@ from dmmc.runtime.dense.launcher import launcher_for
 from dmmc.runtime.grids import USUAL_SITES, time_grid, widened
 from dmmc.runtime.inputs import Time
 from dmmc.runtime.layout import checked_shape
+from dmmc.runtime.likelihood import bound, budget, flow
+from dmmc.runtime.likelihood.evaluation import Evaluation
+from dmmc.runtime.likelihood.part import Piece
+from dmmc.runtime.likelihood.report import ErrorBudget
 from dmmc.runtime.loss import check_loss_options, draw_times, weighted
 from dmmc.runtime.network import Network
 from dmmc.runtime.objectives import Estimate, scored
@@ -273,6 +277,73 @@ class Model(torch.nn.Module):
             with torch.set_grad_enabled(torch.is_grad_enabled() and not site.states):
                 xs = stepper.with_output(out, x, t, s, seed)
         return xs if x is xt else inputs.narrowed(xs, xt.dtype, site)
+
+    def nll(
+        self,
+        net: Callable[..., Any],
+        x0: Any,
+        *,
+        draws: int = 64,
+        levels: Any = None,
+        span: Any = None,
+        mask: Any = None,
+        generator: Generators = None,
+        net_kwargs: dict[str, Any] | None = None,
+    ) -> bound.Bound:
+        """An upper bound on −log q(x₀), in nats per sample, with `.standard_error`, `.bits_per_dim` and `.perplexity`.
+
+        Args:
+            draws: At how many times the network is called on each sample.
+            levels: Dequantises integers from 0 to `levels` − 1, and bounds their probability.
+            span: The range (low, high) that the levels were spread over in training; by default a bounded space's.
+        """
+        return bound.nll(Evaluation(self, net, x0, mask, generator, net_kwargs, levels, span), draws)
+
+    def log_prob(
+        self,
+        net: Callable[..., Any],
+        x0: Any,
+        *,
+        probes: int | None = None,
+        tolerance: float | None = None,
+        generator: Generators = None,
+        net_kwargs: dict[str, Any] | None = None,
+    ) -> Tensor:
+        """A diffusion's probability-flow log density, per sample. It is differentiable in x₀ and in the network.
+
+        Args:
+            probes: How many random vectors estimate the divergence. By default it is exact up to 64 numbers.
+            tolerance: The error allowed in each step of the flow.
+        """
+        return flow.log_prob(Evaluation(self, net, x0, None, generator, net_kwargs), probes, tolerance)
+
+    def error_budget(
+        self,
+        net: Callable[..., Any],
+        x0: Any,
+        *,
+        steps: Any,
+        entropy: float | None = None,
+        draws: int = 64,
+        mask: Any = None,
+        generator: Generators = None,
+        net_kwargs: dict[str, Any] | None = None,
+    ) -> ErrorBudget:
+        """The truncation, estimation and numerical error of `sample(steps=steps, solver="euler")`, in nats per sample.
+
+        Args:
+            entropy: The data's, in nats per sample. Without it the estimation error is known up to that constant.
+            draws: The least number of times at which each sample is scored. Every step has at least one.
+        """
+        return budget.error_budget(Evaluation(self, net, x0, mask, generator, net_kwargs, steps=steps), entropy, draws)
+
+    def pieces(self, x0: Any, mask: Any) -> dict[str, Piece]:
+        """By part, what a likelihood needs of the process and its data."""
+        return {"": Piece(self.launch, self._reference, self._auxiliary, x0, mask)}
+
+    def members(self, net: Any, state: dict[str, Tensor]) -> Mapping[str, Any]:
+        """By part, the network as a function of that part alone, with the others at `state`."""
+        return {"": net}
 
     def source(self, backend: str) -> str:
         """The generated noising, loss and step kernels, for "triton", "numba" or "torch"."""

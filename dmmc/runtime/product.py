@@ -15,6 +15,7 @@ from dmmc.errors import Error
 from dmmc.ir.program import Pace, Program
 from dmmc.runtime import inputs, seeds
 from dmmc.runtime.grids import time_grid, widened
+from dmmc.runtime.likelihood.part import Piece
 from dmmc.runtime.loss import check_loss_options, draw_times, weighted
 from dmmc.runtime.model import Model
 from dmmc.runtime.network import Member, Network
@@ -200,6 +201,14 @@ class ProductModel(Model):
         state, masks = self._batch(xt, "xt"), self._split(mask, "mask", optional=True)
         outs = self._outputs(out, state, t)
         return self._each(lambda n, part: part.step(outs[n], state[n], t, s, mask=masks[n], generator=generator))
+
+    def pieces(self, x0: Any, mask: Any) -> dict[str, Piece]:
+        data, masks = self._split(x0, "x0"), self._split(mask, "mask", optional=True)
+        return {name: part.pieces(data[name], masks[name])[""] for name, part in self.parts.items()}
+
+    def members(self, net: Any, state: Tensors) -> Mapping[str, Any]:
+        joint = _Joint(net, state)
+        return {name: _Member(joint, name) for name in self.parts}
 
     def source(self, backend: str) -> str:
         return "\n\n".join(f"# The part {name!a}\n{part.source(backend)}" for name, part in self.parts.items())

@@ -12,6 +12,7 @@ from dmmc.laws.gaussian import GaussianLaw
 from dmmc.lower.expressions import NotLowerable
 from dmmc.schemes import gaussian_times as timing
 from dmmc.schemes.gaussian_solvers import GaussianSolvers
+from dmmc.schemes.likelihood import gaussian_likelihood_kernels
 from dmmc.schemes.predictions import PREDICTIONS
 from dmmc.schemes.times import FAINTEST_SIGNAL, first_time, mesh
 from dmmc.schemes.turning import Turning, turned
@@ -46,7 +47,7 @@ def gaussian_program(law: GaussianLaw, site: Site, predict: str | None, t_min: f
         )
     try:
         scheme = GaussianSolvers(law, site, predict)
-        kernels = scheme.kernels()
+        kernels = scheme.kernels() + gaussian_likelihood_kernels(scheme)
     except NotLowerable as error:
         raise Error(f"The change of variable uses {error}, which cannot be compiled.") from None
 

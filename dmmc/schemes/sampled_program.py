@@ -29,6 +29,7 @@ from dmmc.schemes.declared import declared_kernels
 from dmmc.schemes.dynamics import Dynamics, select
 from dmmc.schemes.images import ImagesScheme
 from dmmc.schemes.levy import levy_noising
+from dmmc.schemes.likelihood import sampled_likelihood_kernels
 from dmmc.schemes.motion import motion_loss, motion_step, sampling_cutoff, training_cutoff
 from dmmc.schemes.motion_solvers import motion_flow, motion_forward
 from dmmc.schemes.proposals import Proposals
@@ -93,6 +94,7 @@ def sampled_program(law: SampledLaw, site: Site, choices: Choices) -> Program:
             jump_loss(objective, endless=bool(law.jumps.singulars), symmetric=outgoing == incoming),
             jump_pick(dynamics.sites, clock, choices.proposals),
         ]
+    kernels += sampled_likelihood_kernels(dynamics, objective)
     t_min, pace, timing, clock_face = _times(dynamics, choices.t_min, isinstance(law, ImagesLaw))
     named = {kernel.name: kernel for kernel in (*kernels, *own, timing)}
     return Program(

@@ -25,6 +25,7 @@ from dmmc.lower.flow import LoweredFlow, last_time
 from dmmc.schemes import gaussian_times as timing
 from dmmc.schemes.common import MASK, Clock, loss_outputs, row_output
 from dmmc.schemes.gaussian_program import checked_prediction
+from dmmc.schemes.likelihood import wide_likelihood_kernels
 from dmmc.schemes.sites import Sites
 from dmmc.schemes.times import first_time, mesh
 
@@ -45,6 +46,7 @@ def wide_program(law: WideGaussianLaw, site: Site, predict: str | None, t_min: f
         raise timing.HIDDEN_NOISE()
     clock = Clock(law.end_time, last_time(law.end_time, singular))
     kernels = _coordinate_kernels(law, site, clock) + ([_moments(scalar, clock), _energy()] if scalar else [])
+    kernels += wide_likelihood_kernels(kernels)
     forcing = np.array(list(law.forcing.values())).reshape(-1, len(law.noise))
     coupling = Coupling(law.noise, forcing, series.series() if series else None, predict, clock.last_time, singular)
     program = timing.program(site, predict, kernels, times, ratios, law.end_time, singular, 0 * times)
