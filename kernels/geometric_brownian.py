@@ -11,38 +11,42 @@ def corrupt_coefficients(t_ptr, horizon_ptr, coefficients_ptr, samples):
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
-    t = tl.load(t_ptr + sample, mask=inside, other=0)
     horizon = lib.per_row(tl.load(horizon_ptr), sample)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
+    t = tl.load(t_ptr + sample, mask=inside, other=0)
     t_2 = tl.where(horizon < t, horizon, t)
     variance_t = 4.0 * t_2
-    v2 = 0.0 < variance_t
-    v3 = tl.sqrt(tl.where(v2, variance_t, lib.wide(0.0)))
-    sigma_t = v3
+    v1 = 0.0 < variance_t
+    v2 = tl.sqrt(tl.where(v1, variance_t, lib.wide(0.0)))
+    sigma_t = v2
+    tl.store(coefficients_ptr + 0 * samples + sample, sigma_t, mask=inside)
     shift_t = -2.0 * t_2
+    tl.store(coefficients_ptr + 1 * samples + sample, shift_t, mask=inside)
     variance_t_2 = 2.0 * t_2
-    v4 = variance_t_2 * tl.where(v2, 1.0 / v3, lib.wide(0.0))
-    sigma_t_2 = v4
+    v3 = variance_t_2 * tl.where(v1, 1.0 / v2, lib.wide(0.0))
+    sigma_t_2 = v3
+    tl.store(coefficients_ptr + 2 * samples + sample, sigma_t_2, mask=inside)
     variance_t_3 = 5.0 * t_2
-    v5 = variance_t_3 - v4 * v4
-    v6 = tl.where(lib.wide(1e-13) * tl.abs(variance_t_3) < v5, v5, lib.wide(0.0))
-    sigma_t_3 = tl.sqrt(v6)
+    v4 = variance_t_3 - v3 * v3
+    v5 = tl.where(lib.wide(1e-13) * tl.abs(variance_t_3) < v4, v4, lib.wide(0.0))
+    sigma_t_3 = tl.sqrt(v5)
+    tl.store(coefficients_ptr + 3 * samples + sample, sigma_t_3, mask=inside)
     shift_t_2 = -2.5 * t_2
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v1, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, sigma_t, mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, shift_t, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, sigma_t_2, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, sigma_t_3, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, shift_t_2, mask=inside)
+    tl.store(coefficients_ptr + 4 * samples + sample, shift_t_2, mask=inside)
+    v6 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
+    v7 = tl.where(v6, tl.full([], 0, tl.int64), tl.full([], 3, tl.int64))
+    tl.store(coefficients_ptr + 5 * samples + sample, tl.cast(v7, tl.float64), mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def corrupt(
     x0_ptr,
+    t_ptr,
     seed_ptr,
     xt_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -56,14 +60,14 @@ def corrupt(
     inside = row < rows
     sample = lib.sample_of(start, lane, sites, samples, ALIGNED)
     seed = tl.load(seed_ptr)
-    v1 = lib.per_row(tl.load(coefficients_ptr + 0 * samples + sample), row) != 0
-    sigma_t = tl.load(coefficients_ptr + 1 * samples + sample)
-    shift_t = tl.load(coefficients_ptr + 2 * samples + sample)
-    sigma_t_2 = tl.load(coefficients_ptr + 3 * samples + sample)
-    sigma_t_3 = tl.load(coefficients_ptr + 4 * samples + sample)
-    shift_t_2 = tl.load(coefficients_ptr + 5 * samples + sample)
-    x0 = tl.load(x0_ptr + row * 2, mask=inside, other=0)
-    x0_2 = tl.load(x0_ptr + row * 2 + 1, mask=inside, other=0)
+    sigma_t = tl.load(coefficients_ptr + 0 * samples + sample)
+    shift_t = tl.load(coefficients_ptr + 1 * samples + sample)
+    sigma_t_2 = tl.load(coefficients_ptr + 2 * samples + sample)
+    sigma_t_3 = tl.load(coefficients_ptr + 3 * samples + sample)
+    shift_t_2 = tl.load(coefficients_ptr + 4 * samples + sample)
+    v1 = tl.cast(tl.load(coefficients_ptr + 5 * samples + sample), tl.int64)
+    x0 = lib.load_pairs(x0_ptr, start, rows, ROWS)[0]
+    x0_2 = lib.load_pairs(x0_ptr, start, rows, ROWS)[1]
     v2 = (0.0 < x0) & (x0 < float("inf")) & ((0.0 < x0_2) & (x0_2 < float("inf")))
     v3 = lib.normal(seed, 0, start, ROWS, tl.float32)
     v4 = tl.cast(shift_t, tl.float32) + tl.cast(sigma_t, tl.float32) * v3
@@ -72,10 +76,19 @@ def corrupt(
     v7 = tl.cast(shift_t_2, tl.float32) + (tl.cast(sigma_t_2, tl.float32) * v3 + v6)
     v8 = x0_2 * tl.exp(v7)
     v9 = (0.0 < v5) & (v5 < float("inf")) & ((0.0 < v8) & (v8 < float("inf")))
-    v10 = v1 & v2 & v9
-    lib.report(faults_ptr, inside & ~v10)
-    lib.store(xt_ptr + row * 2, v5, inside)
-    lib.store(xt_ptr + row * 2 + 1, v8, inside)
+    v10 = tl.where(v9, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
+    v11 = tl.where(v2, v10, tl.full([], 2, tl.int64))
+    fault = tl.where(v11 < v1, v1, v11)
+    v12 = fault == 0
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 3 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr + culprit // sites, 1)
+            lib.quote(faults_ptr + 4, x0_ptr + culprit * 2, 2)
+    sound = (fault_rank == 0)
+    lib.store_pairs(xt_ptr, start, rows, ROWS, tl.where(sound, v5, float("nan")), tl.where(sound, v8, float("nan")))
 
 
 @triton.jit
@@ -97,44 +110,48 @@ def loss_coefficients(t_ptr, weight_ptr, scale_ptr, horizon_ptr, coefficients_pt
     v5 = variance_t_2 - v4 * v4
     v6 = tl.where(lib.wide(1e-13) * tl.abs(variance_t_2) < v5, v5, lib.wide(0.0))
     sigma_t_2 = tl.sqrt(v6)
-    v7 = v1 & (0.0 < t) & ((0.0 < sigma_t) & (0.0 < sigma_t_2))
+    v7 = tl.where((0.0 < sigma_t) & (0.0 < sigma_t_2), tl.full([], 0, tl.int64), tl.full([], 3, tl.int64))
+    v8 = tl.where(v1, tl.where(0.0 < t, v7, tl.full([], 4, tl.int64)), tl.full([], 5, tl.int64))
+    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v8, tl.float64), mask=inside)
     shift_t = -2.0 * t_2
-    v8 = 1.0 / sigma_t
-    metric = 2.0 * v8  # sqrt(D) times the score per unit of output
+    tl.store(coefficients_ptr + 1 * samples + sample, shift_t, mask=inside)
+    v9 = 1.0 / sigma_t
+    tl.store(coefficients_ptr + 2 * samples + sample, v9, mask=inside)
+    metric = 2.0 * v9  # sqrt(D) times the score per unit of output
+    tl.store(coefficients_ptr + 3 * samples + sample, metric, mask=inside)
     sigma_t_3 = v4
-    v9 = 1.0 / sigma_t_2
-    v10 = -(sigma_t_3 * v8) * v9
+    v10 = 1.0 / sigma_t_2
+    v11 = -(sigma_t_3 * v9) * v10
+    tl.store(coefficients_ptr + 4 * samples + sample, v11, mask=inside)
     shift_t_2 = -2.5 * t_2
-    metric_2 = 2.0 * v10 + v9  # sqrt(D) times the score per unit of output
-    metric_3 = 2.0 * v9  # sqrt(D) times the score per unit of output
+    tl.store(coefficients_ptr + 5 * samples + sample, shift_t_2, mask=inside)
+    tl.store(coefficients_ptr + 6 * samples + sample, v10, mask=inside)
+    metric_2 = 2.0 * v11 + v10  # sqrt(D) times the score per unit of output
+    tl.store(coefficients_ptr + 7 * samples + sample, metric_2, mask=inside)
+    metric_3 = 2.0 * v10  # sqrt(D) times the score per unit of output
+    tl.store(coefficients_ptr + 8 * samples + sample, metric_3, mask=inside)
     scale = lib.per_row(tl.load(scale_ptr), sample)
     weight = tl.load(weight_ptr + sample, mask=inside, other=0)
-    v11 = scale * weight
-    v12 = 0.5 * scale * weight
-    v13 = v12 * metric_3
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v7, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, shift_t, mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, v8, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, metric, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, v10, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, shift_t_2, mask=inside)
-    tl.store(coefficients_ptr + 6 * samples + sample, v9, mask=inside)
-    tl.store(coefficients_ptr + 7 * samples + sample, metric_2, mask=inside)
-    tl.store(coefficients_ptr + 8 * samples + sample, metric_3, mask=inside)
-    tl.store(coefficients_ptr + 9 * samples + sample, v11, mask=inside)
-    tl.store(coefficients_ptr + 10 * samples + sample, v12, mask=inside)
-    tl.store(coefficients_ptr + 11 * samples + sample, v13, mask=inside)
+    v12 = scale * weight
+    tl.store(coefficients_ptr + 9 * samples + sample, v12, mask=inside)
+    v13 = 0.5 * scale * weight
+    tl.store(coefficients_ptr + 10 * samples + sample, v13, mask=inside)
+    v14 = v13 * metric_3
+    tl.store(coefficients_ptr + 11 * samples + sample, v14, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def loss(
     out_ptr,
     x0_ptr,
     xt_ptr,
+    t_ptr,
     total_ptr,
     gradient_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -147,7 +164,7 @@ def loss(
     row = start + lane
     inside = row < rows
     sample = lib.sample_of(start, lane, sites, samples, ALIGNED)
-    v1 = lib.per_row(tl.load(coefficients_ptr + 0 * samples + sample), row) != 0
+    v1 = tl.cast(tl.load(coefficients_ptr + 0 * samples + sample), tl.int64)
     shift_t = tl.load(coefficients_ptr + 1 * samples + sample)
     v2 = tl.load(coefficients_ptr + 2 * samples + sample)
     metric = tl.load(coefficients_ptr + 3 * samples + sample)
@@ -159,33 +176,43 @@ def loss(
     v5 = tl.load(coefficients_ptr + 9 * samples + sample)
     v6 = tl.load(coefficients_ptr + 10 * samples + sample)
     v7 = tl.load(coefficients_ptr + 11 * samples + sample)
-    x0 = tl.load(x0_ptr + row * 2, mask=inside, other=0)
-    x0_2 = tl.load(x0_ptr + row * 2 + 1, mask=inside, other=0)
+    x0 = lib.load_pairs(x0_ptr, start, rows, ROWS)[0]
+    x0_2 = lib.load_pairs(x0_ptr, start, rows, ROWS)[1]
     v8 = (0.0 < x0) & (x0 < float("inf")) & ((0.0 < x0_2) & (x0_2 < float("inf")))
-    xt = tl.load(xt_ptr + row * 2, mask=inside, other=0)
-    xt_2 = tl.load(xt_ptr + row * 2 + 1, mask=inside, other=0)
+    xt = lib.load_pairs(xt_ptr, start, rows, ROWS)[0]
+    xt_2 = lib.load_pairs(xt_ptr, start, rows, ROWS)[1]
     v9 = (0.0 < xt) & (xt < float("inf")) & ((0.0 < xt_2) & (xt_2 < float("inf")))
-    v10 = v1 & v8 & v9
-    out = tl.load(out_ptr + row * 2, mask=inside, other=0)
-    v11 = tl.log(xt) - tl.log(x0) - tl.cast(shift_t, tl.float32)
-    noise = tl.cast(v2, tl.float32) * v11
-    out_2 = tl.load(out_ptr + row * 2 + 1, mask=inside, other=0)
-    v12 = tl.log(xt_2) - tl.log(x0_2) - tl.cast(shift_t_2, tl.float32)
-    noise_2 = tl.cast(v3, tl.float32) * v11 + tl.cast(v4, tl.float32) * v12
-    v13 = out_2 - noise_2
-    v14 = tl.cast(metric, tl.float32) * (out - noise) + tl.cast(metric_2, tl.float32) * v13
-    v15 = tl.cast(metric_3, tl.float32) * v13
-    integrand = 0.5 * (v14 * v14 + v15 * v15)  # e.D.e / 2, with e the error in the score
-    v16 = tl.cast(v5, tl.float32) * tl.where(integrand < 0.0, 0.0, integrand)
-    v17 = tl.cast(v6, tl.float32) * v14
-    v18 = v17 + v17
-    v19 = tl.cast(metric, tl.float32) * v18
-    v20 = tl.cast(v7, tl.float32) * v13
-    v21 = tl.cast(metric_3, tl.float32) * (v20 + v20) + tl.cast(metric_2, tl.float32) * v18
-    lib.report(faults_ptr, inside & ~v10)
-    lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, v16, 0.0)), True)
-    lib.store(gradient_ptr + row * 2, v19, inside)
-    lib.store(gradient_ptr + row * 2 + 1, v21, inside)
+    v10 = tl.where(v9, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
+    v11 = tl.where(v8, v10, tl.full([], 2, tl.int64))
+    fault = tl.where(v11 < v1, v1, v11)
+    v12 = fault == 0
+    out = lib.load_pairs(out_ptr, start, rows, ROWS)[0]
+    v13 = tl.log(xt) - tl.log(x0) - tl.cast(shift_t, tl.float32)
+    noise = tl.cast(v2, tl.float32) * v13
+    out_2 = lib.load_pairs(out_ptr, start, rows, ROWS)[1]
+    v14 = tl.log(xt_2) - tl.log(x0_2) - tl.cast(shift_t_2, tl.float32)
+    noise_2 = tl.cast(v3, tl.float32) * v13 + tl.cast(v4, tl.float32) * v14
+    v15 = out_2 - noise_2
+    v16 = tl.cast(metric, tl.float32) * (out - noise) + tl.cast(metric_2, tl.float32) * v15
+    v17 = tl.cast(metric_3, tl.float32) * v15
+    integrand = 0.5 * (v16 * v16 + v17 * v17)  # e.D.e / 2, with e the error in the score
+    v18 = tl.cast(v5, tl.float32) * tl.where(integrand < 0.0, 0.0, integrand)
+    v19 = tl.cast(v6, tl.float32) * v16
+    v20 = v19 + v19
+    v21 = tl.cast(metric, tl.float32) * v20
+    v22 = tl.cast(v7, tl.float32) * v15
+    v23 = tl.cast(metric_3, tl.float32) * (v22 + v22) + tl.cast(metric_2, tl.float32) * v20
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 5 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr + culprit // sites, 1)
+            lib.quote(faults_ptr + 4, x0_ptr + culprit * 2, 2)
+            lib.quote(faults_ptr + 6, xt_ptr + culprit * 2, 2)
+    sound = (fault_rank == 0)
+    lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, v18, float("nan")), 0.0)), True)
+    lib.store_pairs(gradient_ptr, start, rows, ROWS, tl.where(sound, v21, float("nan")), tl.where(sound, v23, float("nan")))
 
 
 @triton.jit
@@ -193,73 +220,79 @@ def step_coefficients(s_ptr, t_ptr, horizon_ptr, coefficients_ptr, samples):
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
-    t = lib.per_row(tl.load(t_ptr), sample)
     horizon = lib.per_row(tl.load(horizon_ptr), sample)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
-    s = lib.per_row(tl.load(s_ptr), sample)
+    t = lib.per_row(tl.load(t_ptr), sample)
     t_2 = tl.where(horizon < t, horizon, t)
     variance_t = 4.0 * t_2
-    v2 = 0.0 < variance_t
-    v3 = tl.sqrt(tl.where(v2, variance_t, lib.wide(0.0)))
-    sigma_t = v3
-    variance_t_2 = 5.0 * t_2
-    variance_t_3 = 2.0 * t_2
-    v4 = variance_t_3 * tl.where(v2, 1.0 / v3, lib.wide(0.0))
-    v5 = variance_t_2 - v4 * v4
-    v6 = tl.where(lib.wide(1e-13) * tl.abs(variance_t_2) < v5, v5, lib.wide(0.0))
-    sigma_t_2 = tl.sqrt(v6)
-    v7 = v1 & (0.0 < t) & ((0.0 <= s) & (s < t)) & ((0.0 < sigma_t) & (0.0 < sigma_t_2))
+    v1 = 0.0 < variance_t
+    v2 = tl.sqrt(tl.where(v1, variance_t, lib.wide(0.0)))
+    sigma_t = v2
+    s = lib.per_row(tl.load(s_ptr), sample)
     s_2 = tl.where(horizon < s, horizon, s)
     variance_s = 4.0 * s_2
-    v8 = 1.0 / sigma_t
-    link = variance_s * v8  # Cov(z_s, noise_t | z_0)
+    v3 = 1.0 / sigma_t
+    link = variance_s * v3  # Cov(z_s, noise_t | z_0)
     from_out = -sigma_t + link
-    sigma_t_3 = v4
-    v9 = 1.0 / sigma_t_2
-    v10 = -(sigma_t_3 * v8) * v9
+    tl.store(coefficients_ptr + 0 * samples + sample, from_out, mask=inside)
+    variance_t_2 = 2.0 * t_2
+    v4 = variance_t_2 * tl.where(v1, 1.0 / v2, lib.wide(0.0))
+    sigma_t_2 = v4
+    variance_t_3 = 5.0 * t_2
+    v5 = variance_t_3 - v4 * v4
+    v6 = tl.where(lib.wide(1e-13) * tl.abs(variance_t_3) < v5, v5, lib.wide(0.0))
+    sigma_t_3 = tl.sqrt(v6)
+    v7 = 1.0 / sigma_t_3
+    v8 = -(sigma_t_2 * v3) * v7
     variance_s_2 = 2.0 * s_2
-    link_2 = variance_s * v10 + variance_s_2 * v9  # Cov(z_s, noise_t | z_0)
+    link_2 = variance_s * v8 + variance_s_2 * v7  # Cov(z_s, noise_t | z_0)
+    tl.store(coefficients_ptr + 1 * samples + sample, link_2, mask=inside)
     shift_t = -2.0 * t_2
     shift_s = -2.0 * s_2
-    v11 = -shift_t + shift_s
-    v12 = variance_s - (link * link + link_2 * link_2)
-    v13 = 0.0 < v12
-    v14 = tl.sqrt(tl.where(v13, v12, lib.wide(0.0)))
-    spread = v14  # the deviation of the bridge
-    link_3 = variance_s_2 * v8  # Cov(z_s, noise_t | z_0)
-    from_out_2 = -sigma_t_3 + link_3
+    v9 = -shift_t + shift_s
+    tl.store(coefficients_ptr + 2 * samples + sample, v9, mask=inside)
+    v10 = variance_s - (link * link + link_2 * link_2)
+    v11 = 0.0 < v10
+    v12 = tl.sqrt(tl.where(v11, v10, lib.wide(0.0)))
+    spread = v12  # the deviation of the bridge
+    tl.store(coefficients_ptr + 3 * samples + sample, spread, mask=inside)
+    link_3 = variance_s_2 * v3  # Cov(z_s, noise_t | z_0)
+    from_out_2 = -sigma_t_2 + link_3
+    tl.store(coefficients_ptr + 4 * samples + sample, from_out_2, mask=inside)
     variance_s_3 = 5.0 * s_2
-    link_4 = variance_s_2 * v10 + variance_s_3 * v9  # Cov(z_s, noise_t | z_0)
-    from_out_3 = -sigma_t_2 + link_4
+    link_4 = variance_s_2 * v8 + variance_s_3 * v7  # Cov(z_s, noise_t | z_0)
+    from_out_3 = -sigma_t_3 + link_4
+    tl.store(coefficients_ptr + 5 * samples + sample, from_out_3, mask=inside)
     shift_t_2 = -2.5 * t_2
     shift_s_2 = -2.5 * s_2
-    v15 = -shift_t_2 + shift_s_2
-    v16 = (variance_s_2 - (link_3 * link + link_4 * link_2)) * tl.where(v13, 1.0 / v14, lib.wide(0.0))
-    spread_2 = v16  # the deviation of the bridge
-    v17 = variance_s_3 - (link_3 * link_3 + link_4 * link_4)
-    v18 = v17 - v16 * v16
-    v19 = tl.where(lib.wide(1e-13) * tl.abs(v17) < v18, v18, lib.wide(0.0))
-    spread_3 = tl.sqrt(v19)  # the deviation of the bridge
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v7, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, from_out, mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, link_2, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, v11, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, spread, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, from_out_2, mask=inside)
-    tl.store(coefficients_ptr + 6 * samples + sample, from_out_3, mask=inside)
-    tl.store(coefficients_ptr + 7 * samples + sample, v15, mask=inside)
-    tl.store(coefficients_ptr + 8 * samples + sample, spread_2, mask=inside)
-    tl.store(coefficients_ptr + 9 * samples + sample, spread_3, mask=inside)
+    v13 = -shift_t_2 + shift_s_2
+    tl.store(coefficients_ptr + 6 * samples + sample, v13, mask=inside)
+    v14 = (variance_s_2 - (link_3 * link + link_4 * link_2)) * tl.where(v11, 1.0 / v12, lib.wide(0.0))
+    spread_2 = v14  # the deviation of the bridge
+    tl.store(coefficients_ptr + 7 * samples + sample, spread_2, mask=inside)
+    v15 = variance_s_3 - (link_3 * link_3 + link_4 * link_4)
+    v16 = v15 - v14 * v14
+    v17 = tl.where(lib.wide(1e-13) * tl.abs(v15) < v16, v16, lib.wide(0.0))
+    spread_3 = tl.sqrt(v17)  # the deviation of the bridge
+    tl.store(coefficients_ptr + 8 * samples + sample, spread_3, mask=inside)
+    v18 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
+    v19 = tl.where((0.0 < sigma_t) & (0.0 < sigma_t_3), tl.full([], 0, tl.int64), tl.full([], 3, tl.int64))
+    v20 = tl.where((0.0 <= s) & (s < t), v19, tl.full([], 4, tl.int64))
+    v21 = tl.where(v18, tl.where(0.0 < t, v20, tl.full([], 5, tl.int64)), tl.full([], 6, tl.int64))
+    tl.store(coefficients_ptr + 9 * samples + sample, tl.cast(v21, tl.float64), mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def step(
     out_ptr,
     xt_ptr,
+    s_ptr,
     seed_ptr,
+    t_ptr,
     xs_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -272,31 +305,42 @@ def step(
     row = start + lane
     inside = row < rows
     seed = tl.load(seed_ptr)
-    v1 = lib.per_row(tl.load(coefficients_ptr + 0), row) != 0
-    from_out = tl.load(coefficients_ptr + 1)
-    link = tl.load(coefficients_ptr + 2)
-    v2 = tl.load(coefficients_ptr + 3)
-    spread = tl.load(coefficients_ptr + 4)
-    from_out_2 = tl.load(coefficients_ptr + 5)
-    from_out_3 = tl.load(coefficients_ptr + 6)
-    v3 = tl.load(coefficients_ptr + 7)
-    spread_2 = tl.load(coefficients_ptr + 8)
-    spread_3 = tl.load(coefficients_ptr + 9)
-    xt = tl.load(xt_ptr + row * 2, mask=inside, other=0)
-    xt_2 = tl.load(xt_ptr + row * 2 + 1, mask=inside, other=0)
+    from_out = tl.load(coefficients_ptr + 0)
+    link = tl.load(coefficients_ptr + 1)
+    v1 = tl.load(coefficients_ptr + 2)
+    spread = tl.load(coefficients_ptr + 3)
+    from_out_2 = tl.load(coefficients_ptr + 4)
+    from_out_3 = tl.load(coefficients_ptr + 5)
+    v2 = tl.load(coefficients_ptr + 6)
+    spread_2 = tl.load(coefficients_ptr + 7)
+    spread_3 = tl.load(coefficients_ptr + 8)
+    v3 = tl.cast(tl.load(coefficients_ptr + 9), tl.int64)
+    xt = lib.load_pairs(xt_ptr, start, rows, ROWS)[0]
+    xt_2 = lib.load_pairs(xt_ptr, start, rows, ROWS)[1]
     v4 = (0.0 < xt) & (xt < float("inf")) & ((0.0 < xt_2) & (xt_2 < float("inf")))
-    out = tl.load(out_ptr + row * 2, mask=inside, other=0)
-    out_2 = tl.load(out_ptr + row * 2 + 1, mask=inside, other=0)
+    out = lib.load_pairs(out_ptr, start, rows, ROWS)[0]
+    out_2 = lib.load_pairs(out_ptr, start, rows, ROWS)[1]
     v5 = tl.cast(from_out, tl.float32) * out + tl.cast(link, tl.float32) * out_2
     v6 = lib.normal(seed, 0, start, ROWS, tl.float32)
-    v7 = tl.cast(v2, tl.float32) + v5 + tl.cast(spread, tl.float32) * v6
+    v7 = tl.cast(v1, tl.float32) + v5 + tl.cast(spread, tl.float32) * v6
     v8 = xt * tl.exp(v7)
     v9 = tl.cast(from_out_2, tl.float32) * out + tl.cast(from_out_3, tl.float32) * out_2
     v10 = tl.cast(spread_3, tl.float32) * lib.normal(seed, 1, start, ROWS, tl.float32)
-    v11 = tl.cast(v3, tl.float32) + v9 + (tl.cast(spread_2, tl.float32) * v6 + v10)
+    v11 = tl.cast(v2, tl.float32) + v9 + (tl.cast(spread_2, tl.float32) * v6 + v10)
     v12 = xt_2 * tl.exp(v11)
     v13 = (0.0 < v8) & (v8 < float("inf")) & ((0.0 < v12) & (v12 < float("inf")))
-    v14 = v1 & v4 & v13
-    lib.report(faults_ptr, inside & ~v14)
-    lib.store(xs_ptr + row * 2, v8, inside)
-    lib.store(xs_ptr + row * 2 + 1, v12, inside)
+    v14 = tl.where(v13, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
+    v15 = tl.where(v4, v14, tl.full([], 2, tl.int64))
+    fault = tl.where(v15 < v3, v3, v15)
+    v16 = fault == 0
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 6 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr, 1)
+            lib.quote(faults_ptr + 4, s_ptr, 1)
+            lib.quote(faults_ptr + 5, xt_ptr + culprit * 2, 2)
+            lib.quote(faults_ptr + 7, out_ptr + culprit * 2, 2)
+    sound = (fault_rank == 0)
+    lib.store_pairs(xs_ptr, start, rows, ROWS, tl.where(sound, v8, float("nan")), tl.where(sound, v12, float("nan")))

@@ -14,25 +14,29 @@ def corrupt_coefficients(t_ptr, horizon_ptr, coefficients_ptr, samples):
     t = tl.load(t_ptr + sample, mask=inside, other=0)
     horizon = lib.per_row(tl.load(horizon_ptr), sample)
     v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
+    v2 = tl.where(v1, tl.full([], 0, tl.int64), tl.full([], 3, tl.int64))
+    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v2, tl.float64), mask=inside)
     t_2 = tl.where(horizon < t, horizon, t)
     alpha_t = 1.0 - t_2  # p_t(y | x0) = alpha [y = x0] + m(y)
-    v2 = t_2 + alpha_t
-    v3 = 0.0 < alpha_t
-    v4 = 0.0 < t_2
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v1, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, v2, mask=inside)
+    v3 = t_2 + alpha_t
+    tl.store(coefficients_ptr + 1 * samples + sample, v3, mask=inside)
     tl.store(coefficients_ptr + 2 * samples + sample, t_2, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, tl.cast(v3, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, tl.cast(v4, tl.float64), mask=inside)
+    v4 = 0.0 < alpha_t
+    tl.store(coefficients_ptr + 3 * samples + sample, tl.cast(v4, tl.float64), mask=inside)
+    v5 = 0.0 < t_2
+    tl.store(coefficients_ptr + 4 * samples + sample, tl.cast(v5, tl.float64), mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def corrupt(
     x0_ptr,
+    t_ptr,
     seed_ptr,
     xt_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -46,7 +50,7 @@ def corrupt(
     inside = row < rows
     sample = lib.sample_of(start, lane, sites, samples, ALIGNED)
     seed = tl.load(seed_ptr)
-    v1 = lib.per_row(tl.load(coefficients_ptr + 0 * samples + sample), row) != 0
+    v1 = tl.cast(tl.load(coefficients_ptr + 0 * samples + sample), tl.int64)
     v2 = tl.load(coefficients_ptr + 1 * samples + sample)
     t = tl.load(coefficients_ptr + 2 * samples + sample)
     v3 = lib.per_row(tl.load(coefficients_ptr + 3 * samples + sample), row) != 0
@@ -54,13 +58,23 @@ def corrupt(
     x0 = tl.load(x0_ptr + row, mask=inside, other=0)
     v5 = (0 <= x0) & (x0 < 50257)
     x0_2 = tl.where(v5, x0, tl.full([], 0, tl.int64))
-    v6 = v1 & v5 & ~(x0_2 == 50256)
-    v7 = v2 * lib.uniform(seed, 0, row).to(tl.float64)
-    v8 = tl.where(v4 & (0.0 <= v7), tl.full([], 50256, tl.int64), tl.full([], -1, tl.int64))
-    drawn = tl.where(v3 & (t <= v7), tl.full([], -1, tl.int64), v8)  # -1 keeps the start
-    v9 = tl.where(drawn < 0, x0, drawn)
-    lib.report(faults_ptr, inside & ~v6)
-    lib.store(xt_ptr + row, v9, inside)
+    v6 = tl.where(x0_2 == 50256, tl.full([], 1, tl.int64), tl.full([], 0, tl.int64))
+    v7 = tl.where(v5, v6, tl.full([], 2, tl.int64))
+    fault = tl.where(v7 < v1, v1, v7)
+    v8 = fault == 0
+    v9 = v2 * lib.uniform(seed, 0, row).to(tl.float64)
+    v10 = tl.where(v4 & (0.0 <= v9), tl.full([], 50256, tl.int64), tl.full([], -1, tl.int64))
+    drawn = tl.where(v3 & (t <= v9), tl.full([], -1, tl.int64), v10)  # -1 keeps the start
+    v11 = tl.where(drawn < 0, x0, drawn)
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 3 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr + culprit // sites, 1)
+            lib.quote(faults_ptr + 4, x0_ptr + culprit, 1)
+    sound = (fault_rank == 0)
+    lib.store(xt_ptr + row, tl.where(sound, v11, 0), inside)
 
 
 @triton.jit
@@ -71,38 +85,42 @@ def loss_coefficients(t_ptr, weight_ptr, scale_ptr, horizon_ptr, coefficients_pt
     t = tl.load(t_ptr + sample, mask=inside, other=0)
     horizon = lib.per_row(tl.load(horizon_ptr), sample)
     v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
-    v2 = v1 & (0.0 < t)
+    v2 = tl.where(0.0 < t, tl.full([], 0, tl.int64), tl.full([], 4, tl.int64))
+    v3 = tl.where(v1, v2, tl.full([], 5, tl.int64))
+    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v3, tl.float64), mask=inside)
     horizon_2 = lib.per_row(tl.load(horizon_ptr + 1), sample)
     t_2 = tl.where(horizon_2 < t, horizon_2, t)
-    v3 = 1.0 - t_2
-    rate = 1.0 / v3  # of jumps into x
-    alpha_t = v3  # p_t(y | x0) = alpha [y = x0] + m(y)
-    v4 = rate * (alpha_t / t_2)
+    v4 = 1.0 - t_2
+    rate = 1.0 / v4  # of jumps into x
+    alpha_t = v4  # p_t(y | x0) = alpha [y = x0] + m(y)
+    v5 = rate * (alpha_t / t_2)
+    tl.store(coefficients_ptr + 1 * samples + sample, v5, mask=inside)
     scale = lib.per_row(tl.load(scale_ptr), sample)
     weight = tl.load(weight_ptr + sample, mask=inside, other=0)
-    v5 = scale * weight
-    v6 = v4 * v5
-    v7 = -v6
-    v8 = 0.0 < rate
-    v9 = 0.0 < t_2
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v2, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, v4, mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, v5, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, v7, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, v6, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, tl.cast(v8, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 6 * samples + sample, tl.cast(v9, tl.float64), mask=inside)
+    v6 = scale * weight
+    tl.store(coefficients_ptr + 2 * samples + sample, v6, mask=inside)
+    v7 = v5 * v6
+    v8 = -v7
+    tl.store(coefficients_ptr + 3 * samples + sample, v8, mask=inside)
+    tl.store(coefficients_ptr + 4 * samples + sample, v7, mask=inside)
+    v9 = 0.0 < rate
+    tl.store(coefficients_ptr + 5 * samples + sample, tl.cast(v9, tl.float64), mask=inside)
+    v10 = 0.0 < t_2
+    tl.store(coefficients_ptr + 6 * samples + sample, tl.cast(v10, tl.float64), mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def loss(
     out_ptr,
     x0_ptr,
     xt_ptr,
+    t_ptr,
     total_ptr,
     gradient_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -115,7 +133,7 @@ def loss(
     row = start + lane
     inside = row < rows
     sample = lib.sample_of(start, lane, sites, samples, ALIGNED)
-    v1 = lib.per_row(tl.load(coefficients_ptr + 0 * samples + sample), row) != 0
+    v1 = tl.cast(tl.load(coefficients_ptr + 0 * samples + sample), tl.int64)
     v2 = tl.load(coefficients_ptr + 1 * samples + sample)
     v3 = tl.load(coefficients_ptr + 2 * samples + sample)
     v4 = tl.load(coefficients_ptr + 3 * samples + sample)
@@ -127,55 +145,79 @@ def loss(
     x0_2 = tl.where(v8, x0, tl.full([], 0, tl.int64))
     xt = tl.load(xt_ptr + row, mask=inside, other=0)
     v9 = (0 <= xt) & (xt < 50257)
-    v10 = v1 & v8 & ~(x0_2 == 50256) & v9
+    v10 = tl.where(v9, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
+    v11 = tl.where(v8, tl.where(x0_2 == 50256, tl.full([], 2, tl.int64), v10), tl.full([], 3, tl.int64))
+    fault = tl.where(v11 < v1, v1, v11)
+    v12 = fault == 0
     xt_2 = tl.where(v9, xt, tl.full([], 0, tl.int64))
     active = (xt_2 == 50256) & v6 & v7
-    lib.report(faults_ptr, inside & ~v10)
-    live = inside & active
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 5 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr + culprit // sites, 1)
+            lib.quote(faults_ptr + 4, x0_ptr + culprit, 1)
+            lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
+    sound = (fault_rank == 0)
+    live = inside & sound & active
+    skew = (start * 50257 % 8).to(tl.int32)
     if lib.some(live):
         out = tl.load(out_ptr + row * 50257 + x0_2, mask=inside, other=0).to(tl.float64)
         row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
-            in_columns = column < 50257
+            entry = start * 50257 // 8 * 8 + column
+            column -= skew
+            in_columns = (0 <= column) & (column < 50257)
+            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            v11 = column == 50256
-            out_2 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v12 = tl.where(v11, float("-inf"), out_2)
-            row_peak = tl.maximum(row_peak, tl.where(wanted, v12, float("-inf")))
+            v13 = column == 50256
+            out_2 = lib.load_columns(out_ptr + entry, wanted, whole)
+            v14 = tl.where(v13, float("-inf"), out_2)
+            row_peak = tl.maximum(row_peak, tl.where(wanted, v14, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
         row_sum = tl.full([ROWS, 2048], 0.0, tl.float32)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
-            in_columns = column < 50257
+            entry = start * 50257 // 8 * 8 + column
+            column -= skew
+            in_columns = (0 <= column) & (column < 50257)
+            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            v13 = column == 50256
-            out_3 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v14 = tl.where(v13, float("-inf"), out_3)
-            v15 = tl.exp(v14 - tl.cast(peak, tl.float32))
-            row_sum = row_sum + tl.where(wanted, v15, 0.0)
+            v15 = column == 50256
+            out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
+            v16 = tl.where(v15, float("-inf"), out_3)
+            v17 = tl.exp(v16 - tl.cast(peak, tl.float32))
+            row_sum = row_sum + tl.where(wanted, v17, 0.0)
         normaliser = tl.cast(tl.sum(row_sum, 1, keep_dims=True), tl.float64)
         integrand = v2 * (peak + tl.log(normaliser) - out)  # the incoming form
-        v16 = v3 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
-        v17 = v5 * (1.0 / normaliser)
+        v18 = v3 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
+        v19 = v5 * (1.0 / normaliser)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
-            in_columns = column < 50257
+            entry = start * 50257 // 8 * 8 + column
+            column -= skew
+            in_columns = (0 <= column) & (column < 50257)
+            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            v18 = tl.where(column == tl.cast(x0_2, tl.int32), tl.cast(v4, tl.float32), 0.0)
-            v19 = column == 50256
-            out_4 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v20 = tl.where(v19, float("-inf"), out_4)
-            v21 = tl.exp(v20 - tl.cast(peak, tl.float32))
-            v22 = v18 + tl.cast(v17, tl.float32) * tl.where(v19, 0.0, v21)
-            lib.store(gradient_ptr + row * 50257 + column, tl.where(live, v22, 0.0), inside & in_columns)
-        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(live, v16, lib.wide(0.0)), 0.0)), True)
+            v20 = tl.where(column == tl.cast(x0_2, tl.int32), tl.cast(v4, tl.float32), 0.0)
+            v21 = column == 50256
+            out_4 = lib.load_columns(out_ptr + entry, wanted, whole)
+            v22 = tl.where(v21, float("-inf"), out_4)
+            v23 = tl.exp(v22 - tl.cast(peak, tl.float32))
+            v24 = v20 + tl.cast(v19, tl.float32) * tl.where(v21, 0.0, v23)
+            lib.store_columns(gradient_ptr + entry, tl.where(live, v24, 0.0), in_columns, whole)
+        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, tl.where(live, v18, lib.wide(0.0)), float("nan")), 0.0)), True)
     else:
-        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, lib.wide(0.0), 0.0)), True)
+        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, lib.wide(0.0), float("nan")), 0.0)), True)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
-            in_columns = column < 50257
-            lib.store(gradient_ptr + row * 50257 + column, 0.0, inside & in_columns)
+            entry = start * 50257 // 8 * 8 + column
+            column -= skew
+            in_columns = (0 <= column) & (column < 50257)
+            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
+            lib.store_columns(gradient_ptr + entry, 0.0, in_columns, whole)
 
 
 @triton.jit
@@ -187,34 +229,39 @@ def step_coefficients(s_ptr, t_ptr, horizon_ptr, coefficients_ptr, samples):
     horizon = lib.per_row(tl.load(horizon_ptr), sample)
     v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
     s = lib.per_row(tl.load(s_ptr), sample)
-    v2 = v1 & (0.0 < t) & ((0.0 <= s) & (s < t))
+    v2 = tl.where((0.0 <= s) & (s < t), tl.full([], 0, tl.int64), tl.full([], 3, tl.int64))
+    v3 = tl.where(v1, tl.where(0.0 < t, v2, tl.full([], 4, tl.int64)), tl.full([], 5, tl.int64))
+    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v3, tl.float64), mask=inside)
     horizon_2 = lib.per_row(tl.load(horizon_ptr + 1), sample)
     s_2 = tl.where(horizon_2 < s, horizon_2, s)
-    v3 = 1.0 - s_2
-    alpha_s = v3  # p_s(y | x0) = alpha [y = x0] + m(y)
-    v4 = s_2 + alpha_s
-    v5 = 0.0 < alpha_s
-    v6 = 0.0 < s_2
-    t_2 = tl.where(horizon_2 < t, horizon_2, t)
-    kept = (1.0 - t_2) / v3  # alpha_t / alpha_s
-    gained = t_2 - kept * s_2
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v2, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, v4, mask=inside)
+    v4 = 1.0 - s_2
+    alpha_s = v4  # p_s(y | x0) = alpha [y = x0] + m(y)
+    v5 = s_2 + alpha_s
+    tl.store(coefficients_ptr + 1 * samples + sample, v5, mask=inside)
     tl.store(coefficients_ptr + 2 * samples + sample, s_2, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, tl.cast(v5, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, tl.cast(v6, tl.float64), mask=inside)
+    v6 = 0.0 < alpha_s
+    tl.store(coefficients_ptr + 3 * samples + sample, tl.cast(v6, tl.float64), mask=inside)
+    v7 = 0.0 < s_2
+    tl.store(coefficients_ptr + 4 * samples + sample, tl.cast(v7, tl.float64), mask=inside)
+    t_2 = tl.where(horizon_2 < t, horizon_2, t)
     tl.store(coefficients_ptr + 5 * samples + sample, t_2, mask=inside)
+    kept = (1.0 - t_2) / v4  # alpha_t / alpha_s
+    gained = t_2 - kept * s_2
     tl.store(coefficients_ptr + 6 * samples + sample, gained, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def step(
     out_ptr,
     xt_ptr,
+    s_ptr,
     seed_ptr,
+    t_ptr,
     xs_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -227,7 +274,7 @@ def step(
     row = start + lane
     inside = row < rows
     seed = tl.load(seed_ptr)
-    v1 = lib.per_row(tl.load(coefficients_ptr + 0), row) != 0
+    v1 = tl.cast(tl.load(coefficients_ptr + 0), tl.int64)
     v2 = tl.load(coefficients_ptr + 1)
     s = tl.load(coefficients_ptr + 2)
     v3 = lib.per_row(tl.load(coefficients_ptr + 3), row) != 0
@@ -236,48 +283,78 @@ def step(
     gained = tl.load(coefficients_ptr + 6)
     xt = tl.load(xt_ptr + row, mask=inside, other=0)
     v5 = (0 <= xt) & (xt < 50257)
-    v6 = v1 & v5
+    v6 = tl.where(v5, tl.full([], 0, tl.int64), tl.full([], 2, tl.int64))
+    fault = tl.where(v6 < v1, v1, v6)
+    v7 = fault == 0
     xt_2 = tl.where(v5, xt, tl.full([], 0, tl.int64))
-    v7 = (xt_2 == 50256) & (t * lib.uniform(seed, 0, row).to(tl.float64) < gained)
-    v8 = v2 * lib.uniform(seed, 1, row).to(tl.float64)
-    v9 = tl.where(v4 & (0.0 <= v8), tl.full([], 50256, tl.int64), tl.full([], -1, tl.int64))
-    fresh = tl.where(v3 & (s <= v8), tl.full([], -1, tl.int64), v9)  # -1 stands for x0
-    active = v7 & ~(fresh == 50256)
-    lib.report(faults_ptr, inside & ~v6)
-    live = inside & active
+    v8 = (xt_2 == 50256) & (t * lib.uniform(seed, 0, row).to(tl.float64) < gained)
+    v9 = v2 * lib.uniform(seed, 1, row).to(tl.float64)
+    v10 = tl.where(v4 & (0.0 <= v9), tl.full([], 50256, tl.int64), tl.full([], -1, tl.int64))
+    fresh = tl.where(v3 & (s <= v9), tl.full([], -1, tl.int64), v10)  # -1 stands for x0
+    active = v8 & ~(fresh == 50256)
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 5 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr, 1)
+            lib.quote(faults_ptr + 4, s_ptr, 1)
+            lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
+    sound = (fault_rank == 0)
+    live = inside & sound & active
+    skew = (start * 50257 % 8).to(tl.int32)
     if lib.some(live):
-        v10 = fresh < 0
-        v11 = lib.uniform(seed, 2, row).to(tl.float64)
+        v11 = fresh < 0
+        v12 = lib.uniform(seed, 2, row).to(tl.float64)
         row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
-            in_columns = column < 50257
+            entry = start * 50257 // 8 * 8 + column
+            column -= skew
+            in_columns = (0 <= column) & (column < 50257)
+            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            out = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v12 = tl.where(column == 50256, float("-inf"), out)
-            row_peak = tl.maximum(row_peak, tl.where(wanted, v12, float("-inf")))
+            out = lib.load_columns(out_ptr + entry, wanted, whole)
+            v13 = tl.where(column == 50256, float("-inf"), out)
+            row_peak = tl.maximum(row_peak, tl.where(wanted, v13, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
         row_pick = tl.full([ROWS, 512], 0.0, tl.float64)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
-            in_columns = column < 50257
+            entry = start * 50257 // 8 * 8 + column
+            column -= skew
+            in_columns = (0 <= column) & (column < 50257)
+            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            out_2 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v13 = tl.where(column == 50256, float("-inf"), out_2)
-            v14 = tl.exp(v13 - tl.cast(peak, tl.float32))
-            row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v14, 0.0))
-        found, fraction = lib.search(row_pick, v11)
-        column = tl.maximum(found, 0) * 2048 + tl.arange(0, 2048)[None, :]
-        in_columns = column < 50257
+            out_2 = lib.load_columns(out_ptr + entry, wanted, whole)
+            v14 = tl.where(column == 50256, float("-inf"), out_2)
+            v15 = tl.exp(v14 - tl.cast(peak, tl.float32))
+            row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v15, 0.0))
+        found, fraction = lib.search(row_pick, v12)
+        found_block = tl.maximum(tl.max(found), 0)
+        column = found_block * 2048 + tl.arange(0, 2048)[None, :]
+        entry = start * 50257 // 8 * 8 + column
+        column -= skew
+        in_columns = (0 <= column) & (column < 50257)
+        whole = (skew <= found_block * 2048) & ((found_block + 1) * 2048 - skew <= 50257)
         wanted = live & in_columns
-        out_3 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-        v15 = tl.where(column == 50256, float("-inf"), out_3)
-        v16 = tl.exp(v15 - tl.cast(peak, tl.float32))
-        within, _ = lib.search(tl.where(wanted, v16, 0.0).to(tl.float64), fraction)
-        x0 = tl.where(found < 0, -1, found * 2048 + within).to(tl.int64)
-        v17 = tl.where(v10 | (x0 < 0), x0, fresh)
-        v18 = 0 <= v17
-        lib.report(faults_ptr, live & ~v18)
-        lib.store(xs_ptr + row, tl.where(live, v17, xt), inside)
+        out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
+        v16 = tl.where(column == 50256, float("-inf"), out_3)
+        v17 = tl.exp(v16 - tl.cast(peak, tl.float32))
+        within, _ = lib.search(tl.where(wanted, v17, 0.0).to(tl.float64), fraction)
+        x0 = tl.where(found < 0, -1, found * 2048 + within - skew).to(tl.int64)
+        v18 = tl.where(v11 | (x0 < 0), x0, fresh)
+        fault_2 = tl.where(0 <= v18, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
+        v19 = fault_2 == 0
+        fault_rank = tl.where(live, tl.cast(fault_2, tl.int32), 0)
+        worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+        if worst >= ROWS:
+            culprit = start + (ROWS - 1 - worst % ROWS)
+            if lib.claim(faults_ptr, flag_ptr, ticket, 5 - worst // ROWS, culprit):
+                lib.quote(faults_ptr + 3, t_ptr, 1)
+                lib.quote(faults_ptr + 4, s_ptr, 1)
+                lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
+        sound = sound & (fault_rank == 0)
+        lib.store(xs_ptr + row, tl.where(sound, tl.where(live, v18, xt), 0), inside)
     else:
-        lib.store(xs_ptr + row, xt, inside)
+        lib.store(xs_ptr + row, tl.where(sound, xt, 0), inside)

@@ -14,33 +14,37 @@ def corrupt_coefficients(t_ptr, horizon_ptr, parameters_ptr, coefficients_ptr, s
     t = tl.load(t_ptr + sample, mask=inside, other=0)
     horizon = lib.per_row(tl.load(horizon_ptr), sample)
     v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
+    v2 = tl.where(v1, tl.full([], 0, tl.int64), tl.full([], 3, tl.int64))
+    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v2, tl.float64), mask=inside)
     parameter = lib.per_row(tl.load(parameters_ptr + 1), sample)  # 'sigma_min'
     parameter_2 = lib.per_row(tl.load(parameters_ptr), sample)  # 'sigma_max'
     t_2 = tl.where(horizon < t, horizon, t)
-    v2 = parameter * lib.expm1(tl.log(parameter_2 / parameter) * t_2)
-    v3 = -v2
-    m_t = lib.wide(-1.9897725689953638e-05) * lib.expm1(v3)
-    v4 = 50257.0 * m_t
-    alpha_t = tl.exp(v3)  # p_t(y | x0) = alpha [y = x0] + m(y)
-    v5 = v4 + alpha_t
-    v6 = 0.0 < alpha_t
-    v7 = 50256.0 * m_t
-    v8 = 1.0 / m_t * v5
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v1, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, v5, mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, v4, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, tl.cast(v6, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, v7, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, v8, mask=inside)
+    v3 = parameter * lib.expm1(tl.log(parameter_2 / parameter) * t_2)
+    v4 = -v3
+    m_t = lib.wide(-1.9897725689953638e-05) * lib.expm1(v4)
+    v5 = 50257.0 * m_t
+    alpha_t = tl.exp(v4)  # p_t(y | x0) = alpha [y = x0] + m(y)
+    v6 = v5 + alpha_t
+    tl.store(coefficients_ptr + 1 * samples + sample, v6, mask=inside)
+    tl.store(coefficients_ptr + 2 * samples + sample, v5, mask=inside)
+    v7 = 0.0 < alpha_t
+    tl.store(coefficients_ptr + 3 * samples + sample, tl.cast(v7, tl.float64), mask=inside)
+    v8 = 50256.0 * m_t
+    tl.store(coefficients_ptr + 4 * samples + sample, v8, mask=inside)
+    v9 = 1.0 / m_t * v6
+    tl.store(coefficients_ptr + 5 * samples + sample, v9, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def corrupt(
     x0_ptr,
+    t_ptr,
     seed_ptr,
     xt_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -54,21 +58,30 @@ def corrupt(
     inside = row < rows
     sample = lib.sample_of(start, lane, sites, samples, ALIGNED)
     seed = tl.load(seed_ptr)
-    v1 = lib.per_row(tl.load(coefficients_ptr + 0 * samples + sample), row) != 0
+    v1 = tl.cast(tl.load(coefficients_ptr + 0 * samples + sample), tl.int64)
     v2 = tl.load(coefficients_ptr + 1 * samples + sample)
     v3 = tl.load(coefficients_ptr + 2 * samples + sample)
     v4 = lib.per_row(tl.load(coefficients_ptr + 3 * samples + sample), row) != 0
     v5 = tl.load(coefficients_ptr + 4 * samples + sample)
     v6 = tl.load(coefficients_ptr + 5 * samples + sample)
     x0 = tl.load(x0_ptr + row, mask=inside, other=0)
-    v7 = v1 & ((0 <= x0) & (x0 < 50257))
-    v8 = lib.uniform(seed, 0, row).to(tl.float64)
-    v9 = v2 * v8
-    v10 = (tl.where(v9 < v5, v6 * v8, lib.wide(50256.0))).to(tl.int64)
-    drawn = tl.where(v4 & (v3 <= v9), tl.full([], -1, tl.int64), v10)  # -1 keeps the start
-    v11 = tl.where(drawn < 0, x0, drawn)
-    lib.report(faults_ptr, inside & ~v7)
-    lib.store(xt_ptr + row, v11, inside)
+    v7 = tl.where((0 <= x0) & (x0 < 50257), tl.full([], 0, tl.int64), tl.full([], 2, tl.int64))
+    fault = tl.where(v7 < v1, v1, v7)
+    v8 = fault == 0
+    v9 = lib.uniform(seed, 0, row).to(tl.float64)
+    v10 = v2 * v9
+    v11 = (tl.where(v10 < v5, v6 * v9, lib.wide(50256.0))).to(tl.int64)
+    drawn = tl.where(v4 & (v3 <= v10), tl.full([], -1, tl.int64), v11)  # -1 keeps the start
+    v12 = tl.where(drawn < 0, x0, drawn)
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 3 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr + culprit // sites, 1)
+            lib.quote(faults_ptr + 4, x0_ptr + culprit, 1)
+    sound = (fault_rank == 0)
+    lib.store(xt_ptr + row, tl.where(sound, v12, 0), inside)
 
 
 @triton.jit
@@ -95,41 +108,45 @@ def loss_coefficients(
     v3 = -(parameter_2 * lib.expm1(v2))
     m_t = lib.wide(-1.9897725689953638e-05) * lib.expm1(v3)
     active = (0.0 < rate) & (0.0 < m_t)
+    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(active, tl.float64), mask=inside)
     v4 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
-    v5 = v4 & (0.0 < t)
-    v6 = 50257.0 * m_t - m_t
-    v7 = 1.0 / m_t
+    v5 = tl.where(0.0 < t, tl.full([], 0, tl.int64), tl.full([], 4, tl.int64))
+    v6 = tl.where(v4, v5, tl.full([], 5, tl.int64))
+    tl.store(coefficients_ptr + 1 * samples + sample, tl.cast(v6, tl.float64), mask=inside)
+    tl.store(coefficients_ptr + 2 * samples + sample, m_t, mask=inside)
+    v7 = 50257.0 * m_t - m_t
+    tl.store(coefficients_ptr + 3 * samples + sample, v7, mask=inside)
+    v8 = 1.0 / m_t
+    tl.store(coefficients_ptr + 4 * samples + sample, v8, mask=inside)
     alpha_t = tl.exp(v3)  # p_t(y | x0) = alpha [y = x0] + m(y)
-    v8 = 1.0 / (alpha_t + m_t)
-    v9 = 1.0 / tl.where(m_t < lib.wide(1e-30), lib.wide(1e-30), m_t)
+    v9 = 1.0 / (alpha_t + m_t)
+    tl.store(coefficients_ptr + 5 * samples + sample, v9, mask=inside)
+    tl.store(coefficients_ptr + 6 * samples + sample, alpha_t, mask=inside)
+    v10 = 1.0 / tl.where(m_t < lib.wide(1e-30), lib.wide(1e-30), m_t)
+    tl.store(coefficients_ptr + 7 * samples + sample, v10, mask=inside)
+    tl.store(coefficients_ptr + 8 * samples + sample, rate, mask=inside)
     scale = lib.per_row(tl.load(scale_ptr), sample)
     weight = tl.load(weight_ptr + sample, mask=inside, other=0)
-    v10 = scale * weight
-    v11 = rate * v10
-    v12 = -m_t
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(active, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, tl.cast(v5, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, m_t, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, v6, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, v7, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, v8, mask=inside)
-    tl.store(coefficients_ptr + 6 * samples + sample, alpha_t, mask=inside)
-    tl.store(coefficients_ptr + 7 * samples + sample, v9, mask=inside)
-    tl.store(coefficients_ptr + 8 * samples + sample, rate, mask=inside)
-    tl.store(coefficients_ptr + 9 * samples + sample, v10, mask=inside)
-    tl.store(coefficients_ptr + 10 * samples + sample, v11, mask=inside)
-    tl.store(coefficients_ptr + 11 * samples + sample, v12, mask=inside)
+    v11 = scale * weight
+    tl.store(coefficients_ptr + 9 * samples + sample, v11, mask=inside)
+    v12 = rate * v11
+    tl.store(coefficients_ptr + 10 * samples + sample, v12, mask=inside)
+    v13 = -m_t
+    tl.store(coefficients_ptr + 11 * samples + sample, v13, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def loss(
     out_ptr,
     x0_ptr,
     xt_ptr,
+    t_ptr,
     total_ptr,
     gradient_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -143,7 +160,7 @@ def loss(
     inside = row < rows
     sample = lib.sample_of(start, lane, sites, samples, ALIGNED)
     active = lib.per_row(tl.load(coefficients_ptr + 0 * samples + sample), row) != 0
-    v1 = lib.per_row(tl.load(coefficients_ptr + 1 * samples + sample), row) != 0
+    v1 = tl.cast(tl.load(coefficients_ptr + 1 * samples + sample), tl.int64)
     m_t = tl.load(coefficients_ptr + 2 * samples + sample)
     v2 = tl.load(coefficients_ptr + 3 * samples + sample)
     v3 = tl.load(coefficients_ptr + 4 * samples + sample)
@@ -158,193 +175,220 @@ def loss(
     v9 = (0 <= x0) & (x0 < 50257)
     xt = tl.load(xt_ptr + row, mask=inside, other=0)
     v10 = (0 <= xt) & (xt < 50257)
-    v11 = v1 & v9 & v10
-    lib.report(faults_ptr, inside & ~v11)
-    live = inside & active
+    v11 = tl.where(v10, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
+    v12 = tl.where(v9, v11, tl.full([], 3, tl.int64))
+    fault = tl.where(v12 < v1, v1, v12)
+    v13 = fault == 0
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 5 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr + culprit // sites, 1)
+            lib.quote(faults_ptr + 4, x0_ptr + culprit, 1)
+            lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
+    sound = (fault_rank == 0)
+    live = inside & sound & active
+    skew = (start * 50257 % 8).to(tl.int32)
     if lib.some(live):
         xt_2 = tl.where(v10, xt, tl.full([], 0, tl.int64))
         x0_2 = tl.where(v9, x0, tl.full([], 0, tl.int64))
-        v12 = xt_2 == x0_2
-        v13 = tl.where(v12, lib.wide(0.0), m_t)
-        v14 = v2 - v13
+        v14 = xt_2 == x0_2
+        v15 = tl.where(v14, lib.wide(0.0), m_t)
+        v16 = v2 - v15
         out = tl.load(out_ptr + row * 50257 + x0_2, mask=inside, other=0).to(tl.float64)
         out_2 = tl.load(out_ptr + row * 50257 + xt_2, mask=inside, other=0).to(tl.float64)
-        p_x = m_t + tl.where(v12, alpha_t, lib.wide(0.0))  # p(x | x0)
-        v15 = alpha_t * p_x
-        v16 = alpha_t + v13
-        v17 = 0.0 < v13
-        v18 = tl.where(v17, v13, lib.wide(1.0))
-        v19 = v7 * (1.0 / p_x)
-        v20 = tl.where(v12, lib.wide(0.0), v19) * v16
-        v21 = 1.0 / v16
-        v22 = v19 * v14
-        row_peak = tl.full([ROWS, 1024], float("-inf"), tl.float32)
-        for block in range(50):
-            column = block * 1024 + tl.arange(0, 1024)[None, :]
-            in_columns = column < 50257
+        p_x = m_t + tl.where(v14, alpha_t, lib.wide(0.0))  # p(x | x0)
+        v17 = alpha_t * p_x
+        v18 = alpha_t + v15
+        v19 = 0.0 < v15
+        v20 = tl.where(v19, v15, lib.wide(1.0))
+        v21 = v7 * (1.0 / p_x)
+        v22 = tl.where(v14, lib.wide(0.0), v21) * v18
+        v23 = 1.0 / v18
+        v24 = v21 * v16
+        row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
+        for block in range(25):
+            column = block * 2048 + tl.arange(0, 2048)[None, :]
+            entry = start * 50257 // 8 * 8 + column
+            column -= skew
+            in_columns = (0 <= column) & (column < 50257)
+            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            out_3 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
+            out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
             row_peak = tl.maximum(row_peak, tl.where(wanted, out_3, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
-        v23 = out - peak
-        v24 = tl.exp(v23)
-        v25 = tl.where(v12, lib.wide(0.0), v24)
-        v26 = tl.exp(out_2 - peak)
-        v27 = v26 + v25
-        v28 = alpha_t * v25
-        row_sum = tl.full([ROWS, 1024], 0.0, tl.float32)
-        for block in range(50):
-            column = block * 1024 + tl.arange(0, 1024)[None, :]
-            in_columns = column < 50257
+        v25 = out - peak
+        v26 = tl.exp(v25)
+        v27 = tl.where(v14, lib.wide(0.0), v26)
+        v28 = tl.exp(out_2 - peak)
+        v29 = v28 + v27
+        v30 = alpha_t * v27
+        row_sum = tl.full([ROWS, 2048], 0.0, tl.float32)
+        for block in range(25):
+            column = block * 2048 + tl.arange(0, 2048)[None, :]
+            entry = start * 50257 // 8 * 8 + column
+            column -= skew
+            in_columns = (0 <= column) & (column < 50257)
+            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            v29 = column == tl.cast(x0_2, tl.int32)
-            v30 = column == tl.cast(xt_2, tl.int32)
-            out_4 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v31 = tl.exp(out_4 - tl.cast(peak, tl.float32))
-            v32 = tl.where(v29, 0.0, tl.where(v30, 0.0, v31))
-            row_sum = row_sum + tl.where(wanted, v32, 0.0)
-        v33 = tl.cast(tl.sum(row_sum, 1, keep_dims=True), tl.float64)
-        normaliser = v27 + v33
-        v34 = (v25 + v33) / normaliser
-        v35 = v3 * v34
-        v36 = v26 / normaliser
-        v37 = v4 * v36
-        excess = alpha_t * tl.where(v12, v35, -v37)  # level - 1
-        v38 = -0.5 < excess
-        v39 = excess < -0.5
-        v40 = tl.where(v39, lib.wide(-0.5), excess)
-        level = p_x * (v37 + v35)
-        v41 = tl.where(v38, lib.log1p(v40), tl.log(level))
-        v42 = lib.expm1mx(v41)
-        v43 = m_t * level
-        v44 = v43 * normaliser
-        v45 = v15 / v44
-        gain = v45
-        v46 = excess * gain
-        v47 = v14 * v42 + v46 * v33
-        v48 = v5 * gain
-        v49 = lib.wide(1e+37) < v48
-        v50 = tl.where(v49, lib.wide(1e+37), v48)
-        v51 = alpha_t * (v26 + v33) / normaliser
-        v52 = (v13 * excess - v51) / v16
-        v53 = -0.5 < v52
-        v54 = v52 < -0.5
-        v55 = tl.where(v54, lib.wide(-0.5), v52)
-        v56 = v28 / normaliser
-        v57 = (v18 * level + v56) / v16
-        v58 = tl.where(v53, lib.log1p(v55), tl.where(v17, tl.log(v57), v23 - tl.log(normaliser)))
-        v59 = lib.expm1mx(v58)
-        v60 = tl.where(v12, lib.wide(0.0), v16 * v59)
-        v61 = v20 * (v59 + v58)
-        v62 = tl.where(v54, lib.wide(0.0), tl.where(v53, v61, lib.wide(0.0)) * (1.0 / (1.0 + v55)))
-        v63 = v62 * v21
-        v64 = -v63
-        v65 = 1.0 / normaliser
-        v66 = alpha_t * (v64 * v65)
-        v67 = v66 + v19 * v46
-        v68 = tl.where(v53, lib.wide(0.0), v61)
-        v69 = tl.where(v17, lib.wide(0.0), v68)
-        v70 = tl.where(v17, v68, lib.wide(0.0)) * (1.0 / v57) * v21
-        v71 = -v69 * v65 + v70 * (-v56 / normaliser) + v64 * (-v51 / normaliser)
-        v72 = v19 * v33
-        v73 = v72 * excess
-        v74 = -v45 / v44
-        v75 = v70 * v18
-        v76 = v22 * (v42 + v41)
-        v77 = tl.where(v38, lib.wide(0.0), v76) * (1.0 / level)
-        v78 = tl.where(v39, lib.wide(0.0), tl.where(v38, v76, lib.wide(0.0)) * (1.0 / (1.0 + v40)))
-        v79 = alpha_t * (v63 * v13 + v72 * gain + v78)
-        v80 = tl.where(v12, lib.wide(0.0), v79)
-        v81 = -v36 / normaliser
-        v82 = tl.where(v12, v79, lib.wide(0.0))
-        v83 = -v34 / normaliser
-        v84 = alpha_t * (v70 * v65)
-        row_sum_2 = tl.full([ROWS, 1024], 0.0, tl.float32)
-        row_sum_3 = tl.full([ROWS, 1024], 0.0, tl.float32)
-        row_sum_4 = tl.full([ROWS, 1024], 0.0, tl.float32)
-        for block in range(50):
-            column = block * 1024 + tl.arange(0, 1024)[None, :]
-            in_columns = column < 50257
+            v31 = column == tl.cast(x0_2, tl.int32)
+            v32 = column == tl.cast(xt_2, tl.int32)
+            out_4 = lib.load_columns(out_ptr + entry, wanted, whole)
+            v33 = tl.exp(out_4 - tl.cast(peak, tl.float32))
+            v34 = tl.where(v31, 0.0, tl.where(v32, 0.0, v33))
+            row_sum = row_sum + tl.where(wanted, v34, 0.0)
+        v35 = tl.cast(tl.sum(row_sum, 1, keep_dims=True), tl.float64)
+        normaliser = v29 + v35
+        v36 = (v27 + v35) / normaliser
+        v37 = v3 * v36
+        v38 = v28 / normaliser
+        v39 = v4 * v38
+        excess = alpha_t * tl.where(v14, v37, -v39)  # level - 1
+        v40 = -0.5 < excess
+        v41 = excess < -0.5
+        v42 = tl.where(v41, lib.wide(-0.5), excess)
+        level = p_x * (v39 + v37)
+        v43 = tl.where(v40, lib.log1p(v42), tl.log(level))
+        v44 = lib.expm1mx(v43)
+        v45 = m_t * level
+        v46 = v45 * normaliser
+        v47 = v17 / v46
+        gain = v47
+        v48 = excess * gain
+        v49 = v16 * v44 + v48 * v35
+        v50 = v5 * gain
+        v51 = lib.wide(1e+37) < v50
+        v52 = tl.where(v51, lib.wide(1e+37), v50)
+        v53 = alpha_t * (v28 + v35) / normaliser
+        v54 = (v15 * excess - v53) / v18
+        v55 = -0.5 < v54
+        v56 = v54 < -0.5
+        v57 = tl.where(v56, lib.wide(-0.5), v54)
+        v58 = v30 / normaliser
+        v59 = (v20 * level + v58) / v18
+        v60 = tl.where(v55, lib.log1p(v57), tl.where(v19, tl.log(v59), v25 - tl.log(normaliser)))
+        v61 = lib.expm1mx(v60)
+        v62 = tl.where(v14, lib.wide(0.0), v18 * v61)
+        v63 = v22 * (v61 + v60)
+        v64 = tl.where(v56, lib.wide(0.0), tl.where(v55, v63, lib.wide(0.0)) * (1.0 / (1.0 + v57)))
+        v65 = v64 * v23
+        v66 = -v65
+        v67 = 1.0 / normaliser
+        v68 = alpha_t * (v66 * v67)
+        v69 = v68 + v21 * v48
+        v70 = tl.where(v55, lib.wide(0.0), v63)
+        v71 = tl.where(v19, lib.wide(0.0), v70)
+        v72 = tl.where(v19, v70, lib.wide(0.0)) * (1.0 / v59) * v23
+        v73 = -v71 * v67 + v72 * (-v58 / normaliser) + v66 * (-v53 / normaliser)
+        v74 = v21 * v35
+        v75 = v74 * excess
+        v76 = -v47 / v46
+        v77 = v72 * v20
+        v78 = v24 * (v44 + v43)
+        v79 = tl.where(v40, lib.wide(0.0), v78) * (1.0 / level)
+        v80 = tl.where(v41, lib.wide(0.0), tl.where(v40, v78, lib.wide(0.0)) * (1.0 / (1.0 + v42)))
+        v81 = alpha_t * (v65 * v15 + v74 * gain + v80)
+        v82 = tl.where(v14, lib.wide(0.0), v81)
+        v83 = -v38 / normaliser
+        v84 = tl.where(v14, v81, lib.wide(0.0))
+        v85 = -v36 / normaliser
+        v86 = alpha_t * (v72 * v67)
+        row_sum_2 = tl.full([ROWS, 2048], 0.0, tl.float32)
+        row_sum_3 = tl.full([ROWS, 2048], 0.0, tl.float32)
+        row_sum_4 = tl.full([ROWS, 2048], 0.0, tl.float32)
+        for block in range(25):
+            column = block * 2048 + tl.arange(0, 2048)[None, :]
+            entry = start * 50257 // 8 * 8 + column
+            column -= skew
+            in_columns = (0 <= column) & (column < 50257)
+            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            v85 = column == tl.cast(x0_2, tl.int32)
-            v86 = column == tl.cast(xt_2, tl.int32)
-            out_5 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v87 = tl.exp(out_5 - tl.cast(peak, tl.float32))
-            v88 = tl.where(v85, 0.0, tl.where(v86, 0.0, v87))
-            v89 = tl.cast(v50, tl.float32) * v88
-            v90 = v89 < 0.0078125
-            v91 = 0.0078125 < v89
-            v92 = tl.where(v91, 0.0078125, v89)
-            v93 = v92 * v92
-            v94 = 0.25 - 0.2 * v92
-            v95 = 0.3333333333333333 - v92 * v94
-            v96 = 0.5 - v92 * v95
-            v97 = tl.cast(gain, tl.float32) * v88 - tl.cast(m_t, tl.float32) * lib.log1p(v89)
-            v98 = tl.where(v90, tl.cast(m_t, tl.float32) * (v93 * v96), v97)
-            v99 = tl.where(v90, 0.0, 1.0)
-            v100 = v99 * v88
-            v101 = tl.cast(m_t, tl.float32) * tl.where(v90, 1.0, 0.0)
-            v102 = -(v101 * v93)
-            v103 = -(v102 * v92)
-            v104 = v101 * v96 * v92
-            v105 = v102 * v95 + v103 * v94 + -0.2 * (v103 * v92) + v104 + v104
-            v106 = tl.cast(v8, tl.float32) * v99 * (1.0 / (1.0 + v89)) + tl.where(v91, 0.0, v105)
-            v107 = v106 * v88
-            row_sum_2 = row_sum_2 + tl.where(wanted, v98, 0.0)
-            row_sum_3 = row_sum_3 + tl.where(wanted, v100, 0.0)
-            row_sum_4 = row_sum_4 + tl.where(wanted, v107, 0.0)
-        v108 = tl.cast(tl.sum(row_sum_2, 1, keep_dims=True), tl.float64)
-        v109 = tl.cast(tl.sum(row_sum_3, 1, keep_dims=True), tl.float64)
-        v110 = tl.cast(tl.sum(row_sum_4, 1, keep_dims=True), tl.float64)
-        integrand = rate * ((v47 + v108 + v60) / p_x)  # the incoming form
-        v111 = v6 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
-        v112 = v19 * v109 + v5 * tl.where(v49, lib.wide(0.0), v19 * v110)
-        v113 = (v112 + v73) * v74
-        v114 = (v75 + m_t * (v113 * normaliser) + v77) * p_x
-        v115 = v4 * (v114 - v80)
-        v116 = v3 * (v114 + v82)
-        v117 = v71 + v113 * v43 + v115 * v81 + v116 * v83
-        v118 = v116 * v65
-        v119 = v67 + v117 + v118
-        v120 = (v66 + v115 * v65 + v117) * v26
-        v121 = v69 + tl.where(v12, lib.wide(0.0), v84 + v117 + v118) * v24
-        for block in range(50):
-            column = block * 1024 + tl.arange(0, 1024)[None, :]
-            in_columns = column < 50257
+            v87 = column == tl.cast(x0_2, tl.int32)
+            v88 = column == tl.cast(xt_2, tl.int32)
+            out_5 = lib.load_columns(out_ptr + entry, wanted, whole)
+            v89 = tl.exp(out_5 - tl.cast(peak, tl.float32))
+            v90 = tl.where(v87, 0.0, tl.where(v88, 0.0, v89))
+            v91 = tl.cast(v52, tl.float32) * v90
+            v92 = v91 < 0.0078125
+            v93 = 0.0078125 < v91
+            v94 = tl.where(v93, 0.0078125, v91)
+            v95 = v94 * v94
+            v96 = 0.25 - 0.2 * v94
+            v97 = 0.3333333333333333 - v94 * v96
+            v98 = 0.5 - v94 * v97
+            v99 = tl.cast(gain, tl.float32) * v90 - tl.cast(m_t, tl.float32) * lib.log1p(v91)
+            v100 = tl.where(v92, tl.cast(m_t, tl.float32) * (v95 * v98), v99)
+            v101 = tl.where(v92, 0.0, 1.0)
+            v102 = v101 * v90
+            v103 = tl.cast(m_t, tl.float32) * tl.where(v92, 1.0, 0.0)
+            v104 = -(v103 * v95)
+            v105 = -(v104 * v94)
+            v106 = v103 * v98 * v94
+            v107 = v104 * v97 + v105 * v96 + -0.2 * (v105 * v94) + v106 + v106
+            v108 = tl.cast(v8, tl.float32) * v101 * (1.0 / (1.0 + v91)) + tl.where(v93, 0.0, v107)
+            v109 = v108 * v90
+            row_sum_2 = row_sum_2 + tl.where(wanted, v100, 0.0)
+            row_sum_3 = row_sum_3 + tl.where(wanted, v102, 0.0)
+            row_sum_4 = row_sum_4 + tl.where(wanted, v109, 0.0)
+        v110 = tl.cast(tl.sum(row_sum_2, 1, keep_dims=True), tl.float64)
+        v111 = tl.cast(tl.sum(row_sum_3, 1, keep_dims=True), tl.float64)
+        v112 = tl.cast(tl.sum(row_sum_4, 1, keep_dims=True), tl.float64)
+        integrand = rate * ((v49 + v110 + v62) / p_x)  # the incoming form
+        v113 = v6 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
+        v114 = v21 * v111 + v5 * tl.where(v51, lib.wide(0.0), v21 * v112)
+        v115 = (v114 + v75) * v76
+        v116 = (v77 + m_t * (v115 * normaliser) + v79) * p_x
+        v117 = v4 * (v116 - v82)
+        v118 = v3 * (v116 + v84)
+        v119 = v73 + v115 * v45 + v117 * v83 + v118 * v85
+        v120 = v118 * v67
+        v121 = v69 + v119 + v120
+        v122 = (v68 + v117 * v67 + v119) * v28
+        v123 = v71 + tl.where(v14, lib.wide(0.0), v86 + v119 + v120) * v26
+        for block in range(25):
+            column = block * 2048 + tl.arange(0, 2048)[None, :]
+            entry = start * 50257 // 8 * 8 + column
+            column -= skew
+            in_columns = (0 <= column) & (column < 50257)
+            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            v122 = column == tl.cast(xt_2, tl.int32)
-            v123 = column == tl.cast(x0_2, tl.int32)
-            out_6 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v124 = tl.exp(out_6 - tl.cast(peak, tl.float32))
-            v125 = tl.where(v123, 0.0, tl.where(v122, 0.0, v124))
-            v126 = tl.cast(v50, tl.float32) * v125
-            v127 = v126 < 0.0078125
-            v128 = tl.where(v127, 0.0, 1.0)
-            v129 = 0.0078125 < v126
-            v130 = tl.cast(m_t, tl.float32) * tl.where(v127, 1.0, 0.0)
-            v131 = tl.where(v129, 0.0078125, v126)
-            v132 = v131 * v131
-            v133 = -(v130 * v132)
-            v134 = 0.25 - 0.2 * v131
-            v135 = 0.3333333333333333 - v131 * v134
-            v136 = -(v133 * v131)
-            v137 = 0.5 - v131 * v135
-            v138 = v130 * v137 * v131
-            v139 = v133 * v135 + v136 * v134 + -0.2 * (v136 * v131) + v138 + v138
-            v140 = tl.cast(v8, tl.float32) * v128 * (1.0 / (1.0 + v126)) + tl.where(v129, 0.0, v139)
-            v141 = tl.cast(gain, tl.float32) * v128 + tl.cast(v50, tl.float32) * v140
-            v142 = tl.cast(v19, tl.float32) * (tl.where(v122, 0.0, tl.where(v123, 0.0, v141)) * v124)
-            v143 = tl.cast(v119, tl.float32) * (tl.where(v122, 0.0, tl.where(v123, 0.0, 1.0)) * v124)
-            v144 = v142 + v143 + tl.where(v122, tl.cast(v120, tl.float32), 0.0)
-            v145 = v144 + tl.where(v123, tl.cast(v121, tl.float32), 0.0)
-            lib.store(gradient_ptr + row * 50257 + column, tl.where(live, v145, 0.0), inside & in_columns)
-        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(live, v111, lib.wide(0.0)), 0.0)), True)
+            v124 = column == tl.cast(xt_2, tl.int32)
+            v125 = column == tl.cast(x0_2, tl.int32)
+            out_6 = lib.load_columns(out_ptr + entry, wanted, whole)
+            v126 = tl.exp(out_6 - tl.cast(peak, tl.float32))
+            v127 = tl.where(v125, 0.0, tl.where(v124, 0.0, v126))
+            v128 = tl.cast(v52, tl.float32) * v127
+            v129 = v128 < 0.0078125
+            v130 = tl.where(v129, 0.0, 1.0)
+            v131 = 0.0078125 < v128
+            v132 = tl.cast(m_t, tl.float32) * tl.where(v129, 1.0, 0.0)
+            v133 = tl.where(v131, 0.0078125, v128)
+            v134 = v133 * v133
+            v135 = -(v132 * v134)
+            v136 = 0.25 - 0.2 * v133
+            v137 = 0.3333333333333333 - v133 * v136
+            v138 = -(v135 * v133)
+            v139 = 0.5 - v133 * v137
+            v140 = v132 * v139 * v133
+            v141 = v135 * v137 + v138 * v136 + -0.2 * (v138 * v133) + v140 + v140
+            v142 = tl.cast(v8, tl.float32) * v130 * (1.0 / (1.0 + v128)) + tl.where(v131, 0.0, v141)
+            v143 = tl.cast(gain, tl.float32) * v130 + tl.cast(v52, tl.float32) * v142
+            v144 = tl.cast(v21, tl.float32) * (tl.where(v124, 0.0, tl.where(v125, 0.0, v143)) * v126)
+            v145 = tl.cast(v121, tl.float32) * (tl.where(v124, 0.0, tl.where(v125, 0.0, 1.0)) * v126)
+            v146 = v144 + v145 + tl.where(v124, tl.cast(v122, tl.float32), 0.0)
+            v147 = v146 + tl.where(v125, tl.cast(v123, tl.float32), 0.0)
+            lib.store_columns(gradient_ptr + entry, tl.where(live, v147, 0.0), in_columns, whole)
+        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, tl.where(live, v113, lib.wide(0.0)), float("nan")), 0.0)), True)
     else:
-        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, lib.wide(0.0), 0.0)), True)
-        for block in range(50):
-            column = block * 1024 + tl.arange(0, 1024)[None, :]
-            in_columns = column < 50257
-            lib.store(gradient_ptr + row * 50257 + column, 0.0, inside & in_columns)
+        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, lib.wide(0.0), float("nan")), 0.0)), True)
+        for block in range(25):
+            column = block * 2048 + tl.arange(0, 2048)[None, :]
+            entry = start * 50257 // 8 * 8 + column
+            column -= skew
+            in_columns = (0 <= column) & (column < 50257)
+            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
+            lib.store_columns(gradient_ptr + entry, 0.0, in_columns, whole)
 
 
 @triton.jit
@@ -356,47 +400,52 @@ def step_coefficients(s_ptr, t_ptr, horizon_ptr, parameters_ptr, coefficients_pt
     horizon = lib.per_row(tl.load(horizon_ptr), sample)
     v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
     s = lib.per_row(tl.load(s_ptr), sample)
-    v2 = v1 & (0.0 < t) & ((0.0 <= s) & (s < t))
+    v2 = tl.where((0.0 <= s) & (s < t), tl.full([], 0, tl.int64), tl.full([], 3, tl.int64))
+    v3 = tl.where(v1, tl.where(0.0 < t, v2, tl.full([], 4, tl.int64)), tl.full([], 5, tl.int64))
+    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v3, tl.float64), mask=inside)
     parameter = lib.per_row(tl.load(parameters_ptr + 1), sample)  # 'sigma_min'
     parameter_2 = lib.per_row(tl.load(parameters_ptr), sample)  # 'sigma_max'
-    v3 = tl.log(parameter_2 / parameter)
+    v4 = tl.log(parameter_2 / parameter)
     t_2 = tl.where(horizon < t, horizon, t)
-    v4 = -(parameter * lib.expm1(v3 * t_2))
-    v5 = tl.exp(v4)
-    alpha_t = v5  # p_t(y | x0) = alpha [y = x0] + m(y)
-    m_t = lib.wide(-1.9897725689953638e-05) * lib.expm1(v4)
-    v6 = alpha_t + m_t
+    v5 = -(parameter * lib.expm1(v4 * t_2))
+    v6 = tl.exp(v5)
+    alpha_t = v6  # p_t(y | x0) = alpha [y = x0] + m(y)
+    m_t = lib.wide(-1.9897725689953638e-05) * lib.expm1(v5)
+    v7 = alpha_t + m_t
+    tl.store(coefficients_ptr + 1 * samples + sample, v7, mask=inside)
     s_2 = tl.where(horizon < s, horizon, s)
-    v7 = -(parameter * lib.expm1(v3 * s_2))
-    v8 = tl.exp(v7)
-    kept = v5 / v8  # alpha_t / alpha_s
-    m_s = lib.wide(-1.9897725689953638e-05) * lib.expm1(v7)
+    v8 = -(parameter * lib.expm1(v4 * s_2))
+    v9 = tl.exp(v8)
+    kept = v6 / v9  # alpha_t / alpha_s
+    m_s = lib.wide(-1.9897725689953638e-05) * lib.expm1(v8)
     gained = m_t - kept * m_s
-    v9 = 50257.0 * m_s
-    alpha_s = v8  # p_s(y | x0) = alpha [y = x0] + m(y)
-    v10 = v9 + alpha_s
-    v11 = 0.0 < alpha_s
-    v12 = 50256.0 * m_s
-    v13 = 1.0 / m_s * v10
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v2, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, v6, mask=inside)
     tl.store(coefficients_ptr + 2 * samples + sample, gained, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, v10, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, v9, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, tl.cast(v11, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 6 * samples + sample, v12, mask=inside)
-    tl.store(coefficients_ptr + 7 * samples + sample, v13, mask=inside)
+    v10 = 50257.0 * m_s
+    alpha_s = v9  # p_s(y | x0) = alpha [y = x0] + m(y)
+    v11 = v10 + alpha_s
+    tl.store(coefficients_ptr + 3 * samples + sample, v11, mask=inside)
+    tl.store(coefficients_ptr + 4 * samples + sample, v10, mask=inside)
+    v12 = 0.0 < alpha_s
+    tl.store(coefficients_ptr + 5 * samples + sample, tl.cast(v12, tl.float64), mask=inside)
+    v13 = 50256.0 * m_s
+    tl.store(coefficients_ptr + 6 * samples + sample, v13, mask=inside)
+    v14 = 1.0 / m_s * v11
+    tl.store(coefficients_ptr + 7 * samples + sample, v14, mask=inside)
     tl.store(coefficients_ptr + 8 * samples + sample, m_t, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def step(
     out_ptr,
     xt_ptr,
+    s_ptr,
     seed_ptr,
+    t_ptr,
     xs_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -409,7 +458,7 @@ def step(
     row = start + lane
     inside = row < rows
     seed = tl.load(seed_ptr)
-    v1 = lib.per_row(tl.load(coefficients_ptr + 0), row) != 0
+    v1 = tl.cast(tl.load(coefficients_ptr + 0), tl.int64)
     v2 = tl.load(coefficients_ptr + 1)
     gained = tl.load(coefficients_ptr + 2)
     v3 = tl.load(coefficients_ptr + 3)
@@ -420,47 +469,77 @@ def step(
     m_t = tl.load(coefficients_ptr + 8)
     xt = tl.load(xt_ptr + row, mask=inside, other=0)
     v8 = (0 <= xt) & (xt < 50257)
-    v9 = v1 & v8
-    v10 = lib.uniform(seed, 0, row).to(tl.float64)
-    v11 = lib.uniform(seed, 1, row).to(tl.float64)
-    v12 = v3 * v11
-    v13 = (tl.where(v12 < v6, v7 * v11, lib.wide(50256.0))).to(tl.int64)
-    fresh = tl.where(v5 & (v4 <= v12), tl.full([], -1, tl.int64), v13)  # -1 stands for x0
+    v9 = tl.where(v8, tl.full([], 0, tl.int64), tl.full([], 2, tl.int64))
+    fault = tl.where(v9 < v1, v1, v9)
+    v10 = fault == 0
+    v11 = lib.uniform(seed, 0, row).to(tl.float64)
+    v12 = lib.uniform(seed, 1, row).to(tl.float64)
+    v13 = v3 * v12
+    v14 = (tl.where(v13 < v6, v7 * v12, lib.wide(50256.0))).to(tl.int64)
+    fresh = tl.where(v5 & (v4 <= v13), tl.full([], -1, tl.int64), v14)  # -1 stands for x0
     xt_2 = tl.where(v8, xt, tl.full([], 0, tl.int64))
-    active = (m_t * v10 < gained) & ~(fresh == xt_2)
-    lib.report(faults_ptr, inside & ~v9)
-    live = inside & active
+    active = (m_t * v11 < gained) & ~(fresh == xt_2)
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 5 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr, 1)
+            lib.quote(faults_ptr + 4, s_ptr, 1)
+            lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
+    sound = (fault_rank == 0)
+    live = inside & sound & active
+    skew = (start * 50257 % 8).to(tl.int32)
     if lib.some(live):
-        v14 = lib.uniform(seed, 2, row).to(tl.float64)
-        v15 = gained <= v2 * v10
-        v16 = fresh < 0
+        v15 = lib.uniform(seed, 2, row).to(tl.float64)
+        v16 = gained <= v2 * v11
+        v17 = fresh < 0
         row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
-            in_columns = column < 50257
+            entry = start * 50257 // 8 * 8 + column
+            column -= skew
+            in_columns = (0 <= column) & (column < 50257)
+            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            out = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
+            out = lib.load_columns(out_ptr + entry, wanted, whole)
             row_peak = tl.maximum(row_peak, tl.where(wanted, out, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
         row_pick = tl.full([ROWS, 512], 0.0, tl.float64)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
-            in_columns = column < 50257
+            entry = start * 50257 // 8 * 8 + column
+            column -= skew
+            in_columns = (0 <= column) & (column < 50257)
+            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            out_2 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v17 = tl.exp(out_2 - tl.cast(peak, tl.float32))
-            row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v17, 0.0))
-        found, fraction = lib.search(row_pick, v14)
-        column = tl.maximum(found, 0) * 2048 + tl.arange(0, 2048)[None, :]
-        in_columns = column < 50257
+            out_2 = lib.load_columns(out_ptr + entry, wanted, whole)
+            v18 = tl.exp(out_2 - tl.cast(peak, tl.float32))
+            row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v18, 0.0))
+        found, fraction = lib.search(row_pick, v15)
+        found_block = tl.maximum(tl.max(found), 0)
+        column = found_block * 2048 + tl.arange(0, 2048)[None, :]
+        entry = start * 50257 // 8 * 8 + column
+        column -= skew
+        in_columns = (0 <= column) & (column < 50257)
+        whole = (skew <= found_block * 2048) & ((found_block + 1) * 2048 - skew <= 50257)
         wanted = live & in_columns
-        out_3 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-        v18 = tl.exp(out_3 - tl.cast(peak, tl.float32))
-        within, _ = lib.search(tl.where(wanted, v18, 0.0).to(tl.float64), fraction)
-        x0 = tl.where(found < 0, -1, found * 2048 + within).to(tl.int64)
-        v19 = tl.where((x0 == xt_2) & v15 | v16 | (x0 < 0), x0, fresh)
-        v20 = 0 <= v19
-        lib.report(faults_ptr, live & ~v20)
-        lib.store(xs_ptr + row, tl.where(live, v19, xt), inside)
+        out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
+        v19 = tl.exp(out_3 - tl.cast(peak, tl.float32))
+        within, _ = lib.search(tl.where(wanted, v19, 0.0).to(tl.float64), fraction)
+        x0 = tl.where(found < 0, -1, found * 2048 + within - skew).to(tl.int64)
+        v20 = tl.where((x0 == xt_2) & v16 | v17 | (x0 < 0), x0, fresh)
+        fault_2 = tl.where(0 <= v20, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
+        v21 = fault_2 == 0
+        fault_rank = tl.where(live, tl.cast(fault_2, tl.int32), 0)
+        worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+        if worst >= ROWS:
+            culprit = start + (ROWS - 1 - worst % ROWS)
+            if lib.claim(faults_ptr, flag_ptr, ticket, 5 - worst // ROWS, culprit):
+                lib.quote(faults_ptr + 3, t_ptr, 1)
+                lib.quote(faults_ptr + 4, s_ptr, 1)
+                lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
+        sound = sound & (fault_rank == 0)
+        lib.store(xs_ptr + row, tl.where(sound, tl.where(live, v20, xt), 0), inside)
     else:
-        lib.store(xs_ptr + row, xt, inside)
+        lib.store(xs_ptr + row, tl.where(sound, xt, 0), inside)

@@ -11,30 +11,34 @@ def corrupt_coefficients(t_ptr, horizon_ptr, parameters_ptr, coefficients_ptr, s
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
-    t = tl.load(t_ptr + sample, mask=inside, other=0)
-    horizon = lib.per_row(tl.load(horizon_ptr), sample)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
     parameter = lib.per_row(tl.load(parameters_ptr + 1), sample)  # 'beta_min'
+    horizon = lib.per_row(tl.load(horizon_ptr), sample)
+    t = tl.load(t_ptr + sample, mask=inside, other=0)
     t_2 = tl.where(horizon < t, horizon, t)
     parameter_2 = lib.per_row(tl.load(parameters_ptr), sample)  # 'beta_max'
-    v2 = t_2 * t_2
-    v3 = -0.5 * parameter * t_2 + -0.25 * parameter_2 * v2 + 0.25 * parameter * v2
-    alpha_t = tl.exp(v3)  # z_t = alpha z_0 + shift + sigma noise
-    v4 = 0.5 * parameter * v2 + -parameter * t_2 + -0.5 * parameter_2 * v2
-    variance_t = -lib.expm1(v4)
+    v1 = t_2 * t_2
+    v2 = -0.5 * parameter * t_2 + -0.25 * parameter_2 * v1 + 0.25 * parameter * v1
+    alpha_t = tl.exp(v2)  # z_t = alpha z_0 + shift + sigma noise
+    tl.store(coefficients_ptr + 0 * samples + sample, alpha_t, mask=inside)
+    v3 = 0.5 * parameter * v1 + -parameter * t_2 + -0.5 * parameter_2 * v1
+    variance_t = -lib.expm1(v3)
     sigma_t = tl.sqrt(tl.where(0.0 < variance_t, variance_t, lib.wide(0.0)))
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v1, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, alpha_t, mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, sigma_t, mask=inside)
+    tl.store(coefficients_ptr + 1 * samples + sample, sigma_t, mask=inside)
+    v4 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
+    v5 = tl.where(v4, tl.full([], 0, tl.int64), tl.full([], 3, tl.int64))
+    tl.store(coefficients_ptr + 2 * samples + sample, tl.cast(v5, tl.float64), mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def corrupt(
     x0_ptr,
+    t_ptr,
     seed_ptr,
     xt_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -48,15 +52,25 @@ def corrupt(
     inside = row < rows
     sample = lib.sample_of(start, lane, sites, samples, ALIGNED)
     seed = tl.load(seed_ptr)
-    v1 = lib.per_row(tl.load(coefficients_ptr + 0 * samples + sample), row) != 0
-    alpha_t = tl.load(coefficients_ptr + 1 * samples + sample)
-    sigma_t = tl.load(coefficients_ptr + 2 * samples + sample)
+    alpha_t = tl.load(coefficients_ptr + 0 * samples + sample)
+    sigma_t = tl.load(coefficients_ptr + 1 * samples + sample)
+    v1 = tl.cast(tl.load(coefficients_ptr + 2 * samples + sample), tl.int64)
     x0 = tl.load(x0_ptr + row, mask=inside, other=0)
     v2 = tl.cast(sigma_t, tl.float32) * lib.normal(seed, 0, start, ROWS, tl.float32)
     v3 = tl.cast(alpha_t, tl.float32) * x0 + v2
-    v4 = v1 & (tl.abs(x0) < float("inf")) & (tl.abs(v3) < float("inf"))
-    lib.report(faults_ptr, inside & ~v4)
-    lib.store(xt_ptr + row, v3, inside)
+    v4 = tl.where(tl.abs(v3) < float("inf"), tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
+    v5 = tl.where(tl.abs(x0) < float("inf"), v4, tl.full([], 2, tl.int64))
+    fault = tl.where(v5 < v1, v1, v5)
+    v6 = fault == 0
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 3 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr + culprit // sites, 1)
+            lib.quote(faults_ptr + 4, x0_ptr + culprit, 1)
+    sound = (fault_rank == 0)
+    lib.store(xt_ptr + row, tl.where(sound, v3, float("nan")), inside)
 
 
 @triton.jit
@@ -82,33 +96,37 @@ def loss_coefficients(
     v3 = 0.5 * parameter * v2 + -parameter * t_2 + -0.5 * parameter_2 * v2
     variance_t = -lib.expm1(v3)
     sigma_t = tl.sqrt(tl.where(0.0 < variance_t, variance_t, lib.wide(0.0)))
-    v4 = v1 & (0.0 < t) & (0.0 < sigma_t)
-    v5 = -0.5 * parameter * t_2 + -0.25 * parameter_2 * v2 + 0.25 * parameter * v2
-    alpha_t = tl.exp(v5)  # z_t = alpha z_0 + shift + sigma noise
-    v6 = 1.0 / sigma_t
-    v7 = parameter * (1.0 - t_2) + parameter_2 * t_2
-    metric = tl.sqrt(tl.where(0.0 < v7, v7, lib.wide(0.0))) * v6  # sqrt(D) times the score per unit of output
+    v4 = tl.where(0.0 < sigma_t, tl.full([], 0, tl.int64), tl.full([], 3, tl.int64))
+    v5 = tl.where(v1, tl.where(0.0 < t, v4, tl.full([], 4, tl.int64)), tl.full([], 5, tl.int64))
+    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v5, tl.float64), mask=inside)
+    v6 = -0.5 * parameter * t_2 + -0.25 * parameter_2 * v2 + 0.25 * parameter * v2
+    alpha_t = tl.exp(v6)  # z_t = alpha z_0 + shift + sigma noise
+    tl.store(coefficients_ptr + 1 * samples + sample, alpha_t, mask=inside)
+    v7 = 1.0 / sigma_t
+    tl.store(coefficients_ptr + 2 * samples + sample, v7, mask=inside)
+    v8 = parameter * (1.0 - t_2) + parameter_2 * t_2
+    metric = tl.sqrt(tl.where(0.0 < v8, v8, lib.wide(0.0))) * v7  # sqrt(D) times the score per unit of output
+    tl.store(coefficients_ptr + 3 * samples + sample, metric, mask=inside)
     scale = lib.per_row(tl.load(scale_ptr), sample)
     weight = tl.load(weight_ptr + sample, mask=inside, other=0)
-    v8 = scale * weight
-    v9 = 0.5 * scale * weight * metric
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v4, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, alpha_t, mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, v6, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, metric, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, v8, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, v9, mask=inside)
+    v9 = scale * weight
+    tl.store(coefficients_ptr + 4 * samples + sample, v9, mask=inside)
+    v10 = 0.5 * scale * weight * metric
+    tl.store(coefficients_ptr + 5 * samples + sample, v10, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def loss(
     out_ptr,
     x0_ptr,
     xt_ptr,
+    t_ptr,
     total_ptr,
     gradient_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -121,7 +139,7 @@ def loss(
     row = start + lane
     inside = row < rows
     sample = lib.sample_of(start, lane, sites, samples, ALIGNED)
-    v1 = lib.per_row(tl.load(coefficients_ptr + 0 * samples + sample), row) != 0
+    v1 = tl.cast(tl.load(coefficients_ptr + 0 * samples + sample), tl.int64)
     alpha_t = tl.load(coefficients_ptr + 1 * samples + sample)
     v2 = tl.load(coefficients_ptr + 2 * samples + sample)
     metric = tl.load(coefficients_ptr + 3 * samples + sample)
@@ -129,18 +147,29 @@ def loss(
     v4 = tl.load(coefficients_ptr + 5 * samples + sample)
     x0 = tl.load(x0_ptr + row, mask=inside, other=0)
     xt = tl.load(xt_ptr + row, mask=inside, other=0)
-    v5 = v1 & (tl.abs(x0) < float("inf")) & (tl.abs(xt) < float("inf"))
+    v5 = tl.where(tl.abs(xt) < float("inf"), tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
+    v6 = tl.where(tl.abs(x0) < float("inf"), v5, tl.full([], 2, tl.int64))
+    fault = tl.where(v6 < v1, v1, v6)
+    v7 = fault == 0
     out = tl.load(out_ptr + row, mask=inside, other=0)
     noise = tl.cast(v2, tl.float32) * (xt - tl.cast(alpha_t, tl.float32) * x0)
-    v6 = out - noise
-    v7 = tl.cast(metric, tl.float32) * v6
-    integrand = 0.5 * (v7 * v7)  # e.D.e / 2, with e the error in the score
-    v8 = tl.cast(v3, tl.float32) * tl.where(integrand < 0.0, 0.0, integrand)
-    v9 = tl.cast(v4, tl.float32) * v6
-    v10 = tl.cast(metric, tl.float32) * (v9 + v9)
-    lib.report(faults_ptr, inside & ~v5)
-    lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, v8, 0.0)), True)
-    lib.store(gradient_ptr + row, v10, inside)
+    v8 = out - noise
+    v9 = tl.cast(metric, tl.float32) * v8
+    integrand = 0.5 * (v9 * v9)  # e.D.e / 2, with e the error in the score
+    v10 = tl.cast(v3, tl.float32) * tl.where(integrand < 0.0, 0.0, integrand)
+    v11 = tl.cast(v4, tl.float32) * v8
+    v12 = tl.cast(metric, tl.float32) * (v11 + v11)
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 5 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr + culprit // sites, 1)
+            lib.quote(faults_ptr + 4, x0_ptr + culprit, 1)
+            lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
+    sound = (fault_rank == 0)
+    lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, v10, float("nan")), 0.0)), True)
+    lib.store(gradient_ptr + row, tl.where(sound, v12, float("nan")), inside)
 
 
 @triton.jit
@@ -148,49 +177,55 @@ def step_coefficients(s_ptr, t_ptr, horizon_ptr, parameters_ptr, coefficients_pt
     """What depends on time alone, in float64, once per sample."""
     sample = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)
     inside = sample < samples
-    t = lib.per_row(tl.load(t_ptr), sample)
-    horizon = lib.per_row(tl.load(horizon_ptr), sample)
-    v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
-    s = lib.per_row(tl.load(s_ptr), sample)
     parameter = lib.per_row(tl.load(parameters_ptr + 1), sample)  # 'beta_min'
-    v2 = 0.5 * parameter
+    v1 = -0.5 * parameter
+    horizon = lib.per_row(tl.load(horizon_ptr), sample)
+    t = lib.per_row(tl.load(t_ptr), sample)
     t_2 = tl.where(horizon < t, horizon, t)
-    v3 = t_2 * t_2
-    v4 = -parameter
     parameter_2 = lib.per_row(tl.load(parameters_ptr), sample)  # 'beta_max'
-    v5 = -0.5 * parameter_2
-    variance_t = -lib.expm1(v2 * v3 + v4 * t_2 + v5 * v3)
-    sigma_t = tl.sqrt(tl.where(0.0 < variance_t, variance_t, lib.wide(0.0)))
-    v6 = v1 & (0.0 < t) & ((0.0 <= s) & (s < t)) & (0.0 < sigma_t)
-    v7 = -0.5 * parameter
-    v8 = -0.25 * parameter_2
-    v9 = 0.25 * parameter
-    v10 = tl.exp(v7 * t_2 + v8 * v3 + v9 * v3)
+    v2 = -0.25 * parameter_2
+    v3 = t_2 * t_2
+    v4 = 0.25 * parameter
+    v5 = tl.exp(v1 * t_2 + v2 * v3 + v4 * v3)
+    s = lib.per_row(tl.load(s_ptr), sample)
     s_2 = tl.where(horizon < s, horizon, s)
-    v11 = s_2 * s_2
-    v12 = tl.exp(v7 * s_2 + v8 * v11 + v9 * v11)
-    v13 = v10 / v12
-    v14 = tl.where(lib.wide(1e-05) < v13, v12 / v10, lib.wide(0.0))
-    from_state = v14
-    variance_s = -lib.expm1(v2 * v11 + v4 * s_2 + v5 * v11)
-    link = variance_s * v13 * (1.0 / sigma_t)  # Cov(z_s, noise_t | z_0)
-    from_out = -v14 * sigma_t + link
-    v15 = variance_s - link * link
-    spread = tl.sqrt(tl.where(0.0 < v15, v15, lib.wide(0.0)))  # the deviation of the bridge
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v6, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, from_state, mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, from_out, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, spread, mask=inside)
+    v6 = s_2 * s_2
+    v7 = tl.exp(v1 * s_2 + v2 * v6 + v4 * v6)
+    v8 = v5 / v7
+    v9 = tl.where(lib.wide(1e-05) < v8, v7 / v5, lib.wide(0.0))
+    from_state = v9
+    tl.store(coefficients_ptr + 0 * samples + sample, from_state, mask=inside)
+    v10 = 0.5 * parameter
+    v11 = -parameter
+    v12 = -0.5 * parameter_2
+    variance_t = -lib.expm1(v10 * v3 + v11 * t_2 + v12 * v3)
+    sigma_t = tl.sqrt(tl.where(0.0 < variance_t, variance_t, lib.wide(0.0)))
+    variance_s = -lib.expm1(v10 * v6 + v11 * s_2 + v12 * v6)
+    link = variance_s * v8 * (1.0 / sigma_t)  # Cov(z_s, noise_t | z_0)
+    from_out = -v9 * sigma_t + link
+    tl.store(coefficients_ptr + 1 * samples + sample, from_out, mask=inside)
+    v13 = variance_s - link * link
+    spread = tl.sqrt(tl.where(0.0 < v13, v13, lib.wide(0.0)))  # the deviation of the bridge
+    tl.store(coefficients_ptr + 2 * samples + sample, spread, mask=inside)
+    v14 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
+    v15 = tl.where(0.0 < sigma_t, tl.full([], 0, tl.int64), tl.full([], 3, tl.int64))
+    v16 = tl.where((0.0 <= s) & (s < t), v15, tl.full([], 4, tl.int64))
+    v17 = tl.where(v14, tl.where(0.0 < t, v16, tl.full([], 5, tl.int64)), tl.full([], 6, tl.int64))
+    tl.store(coefficients_ptr + 3 * samples + sample, tl.cast(v17, tl.float64), mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def step(
     out_ptr,
     xt_ptr,
+    s_ptr,
     seed_ptr,
+    t_ptr,
     xs_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -203,15 +238,27 @@ def step(
     row = start + lane
     inside = row < rows
     seed = tl.load(seed_ptr)
-    v1 = lib.per_row(tl.load(coefficients_ptr + 0), row) != 0
-    from_state = tl.load(coefficients_ptr + 1)
-    from_out = tl.load(coefficients_ptr + 2)
-    spread = tl.load(coefficients_ptr + 3)
+    from_state = tl.load(coefficients_ptr + 0)
+    from_out = tl.load(coefficients_ptr + 1)
+    spread = tl.load(coefficients_ptr + 2)
+    v1 = tl.cast(tl.load(coefficients_ptr + 3), tl.int64)
     xt = tl.load(xt_ptr + row, mask=inside, other=0)
     out = tl.load(out_ptr + row, mask=inside, other=0)
     v2 = tl.cast(from_state, tl.float32) * xt + tl.cast(from_out, tl.float32) * out
     v3 = tl.cast(spread, tl.float32) * lib.normal(seed, 0, start, ROWS, tl.float32)
     v4 = v2 + v3
-    v5 = v1 & (tl.abs(xt) < float("inf")) & (tl.abs(v4) < float("inf"))
-    lib.report(faults_ptr, inside & ~v5)
-    lib.store(xs_ptr + row, v4, inside)
+    v5 = tl.where(tl.abs(v4) < float("inf"), tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
+    v6 = tl.where(tl.abs(xt) < float("inf"), v5, tl.full([], 2, tl.int64))
+    fault = tl.where(v6 < v1, v1, v6)
+    v7 = fault == 0
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 6 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr, 1)
+            lib.quote(faults_ptr + 4, s_ptr, 1)
+            lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
+            lib.quote(faults_ptr + 6, out_ptr + culprit, 1)
+    sound = (fault_rank == 0)
+    lib.store(xs_ptr + row, tl.where(sound, v4, float("nan")), inside)

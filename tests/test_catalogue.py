@@ -1,7 +1,6 @@
-"""Every ready process: its law, sampling with an exact network, the back ends, and the Triton builds."""
+"""Every ready process: its law, sampling with an exact network, and the back ends."""
 
 import ast
-import importlib.util
 import inspect
 import math
 
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from oracles.catalogue import CATALOGUE, simulated
-from oracles.checks import built_kernels, ks_limit, seeded
+from oracles.checks import ks_limit, seeded
 from scipy import stats
 
 import dmmc
@@ -41,13 +40,7 @@ def check_recovery(name, tmp_path):
     assert [finding.status for finding in report.findings if finding.name == "recovery"] == ["ok"]
 
 
-def check_builds(name, tmp_path):
-    if importlib.util.find_spec("triton") is None:
-        pytest.skip("needs Triton")
-    assert len(built_kernels(tmp_path, name)) >= 3
-
-
-@pytest.mark.parametrize("check", [check_law, check_recovery, check_builds])
+@pytest.mark.parametrize("check", [check_law, check_recovery])
 @pytest.mark.parametrize("name", dmmc.processes.__all__)
 def test_a_ready_process(name, check, tmp_path):
     check(name, tmp_path)

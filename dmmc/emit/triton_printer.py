@@ -3,47 +3,26 @@
 What depends on time alone goes into a small kernel of its own, which fills a float64 table of coefficients
 with one column per sample. The main kernel works on a tile of rows; if it has column loops, a row's values
 have shape [ROWS, 1] and a column's [ROWS, COLUMNS].
+
+Vector loads must be aligned, and a row of an odd length such as 50,257 is not. Its blocks are then `skewed`: they
+start at the aligned entry before the row, and all but the first and the last are `whole`.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import contextlib
+from dataclasses import replace
 
-from dmmc.emit.printer import ATOM, Printer, Variant, offset
+from dmmc.emit.printer import Printer, Variant, offset
+from dmmc.emit.triton_checks import RankedChecks
+from dmmc.emit.triton_tiles import TIME_TILE, VECTOR, power_of_two, tile_of
 from dmmc.ir.kernel import Output
-from dmmc.ir.nodes import Buffer, Level, Node, operands, ordered
+from dmmc.ir.nodes import COLUMN, Buffer, Level, Node, operands, ordered
 from dmmc.ir.ops import Kind
 from dmmc.ir.rounds import MAX_ROUNDS
-from dmmc.ir.schedule import Loop, Schedule, at_level, column_nodes
+from dmmc.ir.schedule import Loop, column_nodes
 
-
-class Tile(NamedTuple):
-    """One program's share of the grid, and the registers that each of its threads may use on NVIDIA GPUs.
-
-    Told no limit, ptxas picks a low one to fit more threads, and spills to keep to it.
-    """
-
-    rows: int
-    columns: int
-    warps: int
-    registers: int
-
-
-TIME_TILE = Tile(rows=128, columns=0, warps=4, registers=255)
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
-
-
-def _tile(plan: Schedule, coefficients: int) -> Tile:
-    """The more values a row needs, the fewer rows a thread takes, so that they all stay in registers."""
-    if plan.loops:
-        light = len(plan.row) + len(plan.setup) + 4 * coefficients + sum(len(loop.after) for loop in plan.loops) < 100
-        columns = min(_power_of_two(plan.kernel.columns), 2048 if light else 1024)
-        return Tile(max(1, min(128, 512 // columns)), columns, 8 if columns > 512 else 4, 128 if light else 255)
-    values = (len(at_level(plan.roots(), Level.ROW)) + 2 * coefficients) * (2 if plan.kernel.wide_rows else 1)
-    return Tile(1024 if values < 32 else 512 if values < 128 else 128, 0, 4, 128 if values < 32 else 255)
+_OWN_NAMES = ("ticket", "skew", "entry", "whole", "worst", "culprit", "sound", "wanted", "found", "fraction", "within")
 
 
 class TritonPrinter(Printer):
@@ -51,7 +30,9 @@ class TritonPrinter(Printer):
     header = "import triton\nimport triton.language as tl\n\nfrom dmmc.runtime.support import for_triton as lib\n"
 
     def __init__(self, variant: Variant) -> None:
-        super().__init__(variant)
+        self.checks = RankedChecks(variant.kernel)
+        super().__init__(replace(variant, kernel=self.checks.kernel))
+        self._taken.update(_OWN_NAMES)
         plan = self.plan
         per_row = [node for node in ordered(plan.roots()) if node.level >= Level.ROW]
         used = operands(per_row, plan.roots())
@@ -66,13 +47,21 @@ class TritonPrinter(Printer):
         ]
         self.per_sample = any(node.level == Level.SAMPLE for node in self.coefficients)
         self.time_buffers = self._read_by(ordered(self.coefficients))
-        self.main_buffers = self._read_by(per_row + self._direct) + [output.buffer for output in plan.outputs]
+        read = {*self._read_by(per_row + self._direct), *self.checks.quoted}
+        self.main_buffers = [buffer for buffer in self.kernel.buffers() if buffer in read]
+        self.main_buffers += [output.buffer for output in plan.outputs]
 
-        self.tile = _tile(plan, len(self.coefficients))
+        self.tile = tile_of(plan, len(self.coefficients))
+        self._skewed = self.kernel.columns % VECTOR != 0 and self.kernel.columns > self.tile.columns > 0
+        self._blocks = -(-(self.kernel.columns + (VECTOR - 1) * self._skewed) // max(1, self.tile.columns))
 
     def _read_by(self, nodes: list[Node]) -> list[Buffer]:
         read = {node.data for node in nodes if node.op == "load"}
         return [buffer for buffer in self.kernel.buffers() if buffer in read]
+
+    def _is_pairs(self, buffer: Buffer) -> bool:
+        """Whether a tile's rows are moved as one stretch of memory and split, rather than as two strided ones."""
+        return buffer.level == Level.ROW and buffer.width == 2 and not self.plan.loops
 
     def literal(self, number: str, dtype: str, bare: bool) -> str:
         # Triton would round a plain constant to float32.
@@ -103,6 +92,10 @@ class TritonPrinter(Printer):
             # A table's index is in range by construction, on padding too.
             mask = ", mask=inside, other=0" if buffer.level > Level.CONSTANT else ""
         text = f"tl.load({address}{mask})"
+        if self._skewed and index is COLUMN and (buffer.level, buffer.width) == (Level.ROW, self.kernel.columns):
+            text = f"lib.load_columns({self.pointers[buffer]} + entry, wanted, whole)"
+        elif self._is_pairs(buffer) and index.op == "literal":
+            text = f"lib.load_pairs({self.pointers[buffer]}, start, rows, ROWS)[{index.data}]"
         if self._in_time_kernel and buffer.level == Level.CONSTANT and index.op == "literal":
             text = f"lib.per_row({text}, sample)"
         return text if self.variant.storage(buffer) == dtype else f"{text}.to({_type(dtype)})"
@@ -115,8 +108,9 @@ class TritonPrinter(Printer):
         self._in_time_kernel = False
         pointers = [self.pointers[buffer] for buffer in self.main_buffers]
         sizes = ["ROWS: tl.constexpr", "ALIGNED: tl.constexpr"]
-        parameters = [*pointers, "coefficients_ptr", "faults_ptr", "rows", "sites", "samples", *sizes]
-        self.line("@triton.jit")
+        reporting = ["faults_ptr", "flag_ptr", "ticket"]
+        parameters = [*pointers, "coefficients_ptr", *reporting, "rows", "sites", "samples", *sizes]
+        self.line('@triton.jit(do_not_specialize=["ticket"])')
         with self.function(self.kernel.name, parameters):
             self.line(f'"""{self.kernel.summary}"""')
             self.line("start = tl.program_id(0).to(tl.int64) * ROWS")
@@ -143,8 +137,9 @@ class TritonPrinter(Printer):
             size = TIME_TILE.rows
             self.line(f"sample = tl.program_id(0).to(tl.int64) * {size} + tl.arange(0, {size})")
             self.line("inside = sample < samples")
-            self.define([node for node in ordered(self.coefficients) if node.op != "literal"])
             for number, node in enumerate(self.coefficients):
+                # Storing each as soon as it is known frees its registers.
+                self.define([needed for needed in ordered([node]) if needed.op != "literal"])
                 value = self.value(node, "float64")
                 self.line(f"tl.store(coefficients_ptr + {number} * samples + sample, {value}, mask=inside)")
         self.lines += ["", ""]
@@ -153,12 +148,16 @@ class TritonPrinter(Printer):
         plan = self.plan
         self.print_rounds("lib.per_row({value}, row)", f"while (turn < {MAX_ROUNDS}) & lib.some({{going}} & inside):")
         self.define(plan.row)
+        self._sound = False
         self._require(plan.valid, "inside")
         if not plan.loops:
             for output in plan.outputs:
                 self._store_row(output, [self.value(value) for value in output.values])
             return
-        self.line(f"live = inside & {self.value(self.kernel.active, precedence=3)}")
+        self.line(f"live = inside & {'sound & ' * self._sound}{self.value(self.kernel.active, precedence=3)}")
+        if self._skewed:
+            self.line(f"skew = (start * {self.kernel.columns} % {VECTOR}).to(tl.int32)")
+        sound_before = self._sound
         with self.block("if lib.some(live):"):
             self.define(plan.setup)
             for loop in plan.loops:
@@ -169,6 +168,7 @@ class TritonPrinter(Printer):
                 pairs = zip(output.values, output.idle_values, strict=True)
                 chosen = [f"tl.where(live, {self.value(a)}, {self.value(b, self.dtype_of(a))})" for a, b in pairs]
                 self._store_row(output, chosen)
+        self._sound = sound_before
         with self.block("else:"):
             for output in plan.outputs:
                 if output in plan.row_outputs():
@@ -179,11 +179,35 @@ class TritonPrinter(Printer):
                         self._store_columns(output, "0.0")
 
     def _require(self, condition: Node, rows: str) -> None:
-        if not condition.equals(True):
-            self.line(f"lib.report(faults_ptr, {rows} & ~{self.value(condition, precedence=ATOM)})")
+        """Puts the tile's first failure on record. `sound` then tells the rows that have had none."""
+        if condition.equals(True):
+            return
+        rank = self.value(self.checks.rank_in(condition), "int32")
+        self.line(f"fault_rank = tl.where({rows}, {rank}, 0)")
+        self.line("worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))")
+        with self.block("if worst >= ROWS:"):
+            self.line("culprit = start + (ROWS - 1 - worst % ROWS)")
+            rule = f"{len(self.checks.rules)} - worst // ROWS"
+            claim = f"lib.claim(faults_ptr, flag_ptr, ticket, {rule}, culprit)"
+            with self.block(f"if {claim}:") if self.checks.quoted else contextlib.nullcontext():
+                for buffer, word in self.checks.quoted.items():
+                    unit = {Level.ROW: "culprit", Level.SAMPLE: "culprit // sites"}.get(buffer.level)
+                    address = self.pointers[buffer] + (f" + {offset(unit, buffer.width, '0')}" if unit else "")
+                    self.line(f"lib.quote(faults_ptr + {word}, {address}, {buffer.width})")
+            if not self.checks.quoted:
+                self.line(claim)
+        self.line(f"sound = {'sound & ' * self._sound}(fault_rank == 0)")
+        self._sound = True
 
     def _store_row(self, output: Output, values: list[str]) -> None:
         pointer = self.pointers[output.buffer]
+        if self._sound:
+            # The host may hear of a failure late. Until then a float shows it, and a state is safe as an index.
+            spoilt = 'float("nan")' if output.buffer.kind == Kind.FLOAT else "0"
+            values = [f"tl.where(sound, {text}, {spoilt})" for text in values]
+        if self._is_pairs(output.buffer):
+            self.line(f"lib.store_pairs({pointer}, start, rows, ROWS, {', '.join(values)})")
+            return
         for entry, text in enumerate(values):
             if output.buffer.level == Level.CONSTANT:
                 self.line(f"lib.store({pointer} + tl.program_id(0), tl.sum(tl.where(inside, {text}, 0.0)), True)")
@@ -191,20 +215,30 @@ class TritonPrinter(Printer):
                 self.line(f"lib.store({pointer} + {offset('row', output.buffer.width, str(entry))}, {text}, inside)")
 
     def _store_columns(self, output: Output, text: str) -> None:
-        address = f"{self.pointers[output.buffer]} + row * {self.kernel.columns} + column"
-        self.line(f"lib.store({address}, {text}, inside & in_columns)")
+        pointer = self.pointers[output.buffer]
+        if self._skewed:
+            self.line(f"lib.store_columns({pointer} + entry, {text}, in_columns, whole)")
+        else:
+            self.line(f"lib.store({pointer} + row * {self.kernel.columns} + column, {text}, inside & in_columns)")
 
     def _column_loop(self) -> str:
-        return f"for block in range({-(-self.kernel.columns // self.tile.columns)}):"
+        return f"for block in range({self._blocks}):"
 
     def _print_column_index(self, block: str, loads: bool = True) -> None:
-        self.line(f"column = {block} * {self.tile.columns} + tl.arange(0, {self.tile.columns})[None, :]")
-        self.line(f"in_columns = column < {self.kernel.columns}")
+        columns, size = self.kernel.columns, self.tile.columns
+        self.line(f"column = {block} * {size} + tl.arange(0, {size})[None, :]")
+        if self._skewed:
+            self.line(f"entry = start * {columns} // {VECTOR} * {VECTOR} + column")
+            self.line("column -= skew")
+            self.line(f"in_columns = (0 <= column) & (column < {columns})")
+            self.line(f"whole = (skew <= {block} * {size}) & (({block} + 1) * {size} - skew <= {columns})")
+        else:
+            self.line(f"in_columns = column < {columns}")
         if loads:
             self.line("wanted = live & in_columns")
 
     def _print_loop(self, loop: Loop) -> None:
-        work, blocks = self.variant.work, _power_of_two(-(-self.kernel.columns // self.tile.columns))
+        work, blocks = self.variant.work, power_of_two(self._blocks)
         # Triton 3.6 cannot build a running sum over fewer entries than a program has threads.
         blocks = blocks if blocks == 1 else max(blocks, 64 * self.tile.warps)
         names = {node: self.fresh(f"row_{node.op}") for node in loop.reductions}
@@ -235,13 +269,16 @@ class TritonPrinter(Printer):
     def _finish_pick(self, node: Node, sums: str) -> None:
         """Finds the block from the blocks' sums, then the column within it."""
         self.line(f"found, fraction = lib.search({sums}, {self.value(node.args[1], 'float64')})")
-        self._print_column_index("tl.maximum(found, 0)")
+        if self._skewed:  # the tile is one row, and `whole` must be a scalar
+            self.line("found_block = tl.maximum(tl.max(found), 0)")
+        self._print_column_index("found_block" if self._skewed else "tl.maximum(found, 0)")
         self.texts = self.texts.new_child()
         self.define(column_nodes([node.args[0]]))
         weights = f"tl.where(wanted, {self.value(node.args[0])}, 0.0).to(tl.float64)"
         self.texts = self.texts.parents
         self.line(f"within, _ = lib.search({weights}, fraction)")
-        self.bind(node, f"tl.where(found < 0, -1, found * {self.tile.columns} + within).to(tl.int64)")
+        picked = f"found * {self.tile.columns} + within{' - skew' * self._skewed}"
+        self.bind(node, f"tl.where(found < 0, -1, {picked}).to(tl.int64)")
 
 
 def _type(dtype: str) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -16,9 +15,10 @@ from dmmc.ir.kernel import FAULT, UNIFORMS, Kernel
 from dmmc.ir.nodes import Level
 from dmmc.ir.ops import Kind
 from dmmc.ir.program import Program
-from dmmc.runtime import backends
+from dmmc.runtime import backends, faults, tracing
 from dmmc.runtime.backends import Compiled, Inputs, Layouts
 from dmmc.runtime.by_site import SiteParameters
+from dmmc.runtime.dense.launcher import DenseCalls
 from dmmc.runtime.wide import WideCalls
 
 # With fewer sites than this per sample, a CPU does better with vectors across samples than within one.
@@ -29,6 +29,21 @@ _CPU = torch.device("cpu")
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_traced(device: torch.device) -> bool:
+    """Whether `torch.compile` is recording this launch. On Apple GPUs, whose results lie on two devices, it cannot."""
+    return torch.compiler.is_dynamo_compiling() and device.type != "mps"
+
+
+def _moved(name: str, value: Tensor, device: torch.device) -> Tensor:
+    if value.is_cpu and faults.is_capturing(device):
+        raise Error(
+            f"The {name} is on the CPU, so a CUDA graph would replay one value of it for ever. Keep inputs on "
+            f"{device}, and use its default generator or one of its own."
+        )
+    # CUDA has read pageable memory by the time a copy returns, so there is nothing to wait for.
+    return value.to(device, non_blocking=device.type == "cuda" and value.is_cpu and not value.is_pinned())
 
 
 def variant_of(kernel: Kernel, inputs: Inputs, layouts: Layouts, per_row: bool = False) -> Variant:
@@ -53,15 +68,29 @@ class Launcher:
         self._kernels = program.kernels | {UNIFORMS.name: UNIFORMS}
         self._compiled: dict[Any, tuple[Compiled, list[str]]] = {}
         self._by_site = SiteParameters(program) if program.by_site else None
-        self._wide = None if program.coupling is None else WideCalls(program, self._run_kernel)
+        self.key = tracing.register(self)
+        # Where a law needs matrix products, each call is several kernels with those in between.
+        staging = DenseCalls if program.rates is not None else WideCalls if program.coupling is not None else None
+        self.stages = staging and staging(program, self._run_kernel)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Launcher, (self.program, self.backend)
 
-    def __call__(self, *arguments: Any, **options: Any) -> dict[str, Tensor]:
-        """`run`, kept out of `torch.compile`'s tracing. Doing so imports Dynamo, which is slow if it is not in use."""
-        return (_run_untraced if "torch._dynamo" in sys.modules else Launcher.run)(self, *arguments, **options)
+    def __call__(
+        self,
+        kernel: str,
+        shape: tuple[int, ...],
+        device: torch.device,
+        given: Mapping[str, Tensor | float | None],
+        layouts: Layouts,
+        backend: str | None = None,
+    ) -> dict[str, Tensor]:
+        """`run`, which `torch.compile` takes as one operator."""
+        if is_traced(device) and all(v is None or isinstance(v, (Tensor, float, int)) for v in given.values()):
+            return tracing.launch(self.key, kernel, shape, device, given, layouts, backend)
+        return self.run(kernel, shape, device, given, layouts, backend)
 
+    @tracing.untraced
     def run(
         self,
         kernel: str,
@@ -83,7 +112,7 @@ class Launcher:
             return {name: torch.zeros(size, dtype=dtype, device=device) for name, (size, dtype) in layouts.items()}
         if kernel in self.program.by_coordinate:
             return self._by_coordinate(kernel, shape, device, given, layouts, backend)
-        return (self._wide or self._run_kernel)(kernel, shape, device, given, layouts, backend)
+        return (self.stages or self._run_kernel)(kernel, shape, device, given, layouts, backend)
 
     def _run_kernel(
         self,
@@ -99,7 +128,7 @@ class Launcher:
         key: list[Any] = [kernel, device]
         for name, value in given.items():
             if isinstance(value, Tensor):
-                inputs[name] = (value if value.device == device else value.to(device)).contiguous()
+                inputs[name] = (value if value.device == device else _moved(name, value, device)).contiguous()
                 key += name, value.dtype, not value.ndim
                 if value.requires_grad and torch.is_grad_enabled():
                     backend = "torch"
@@ -123,7 +152,7 @@ class Launcher:
             if repeated and sites > 1
             else inputs
         )
-        outputs = compiled(batch, sites, spread, layouts)
+        outputs = compiled(batch, sites, spread, layouts, shape)
         return self._explain(kernel, shape, batch, device, inputs, layouts) if outputs is None else outputs
 
     def _compile(
@@ -172,7 +201,7 @@ class Launcher:
         diagnosis = Variant(variant.kernel.diagnosis(), {**variant.dtypes, FAULT: "int64"}, variant.work)
         launch = backends.choose("torch", device.type)(diagnosis, device)
         with torch.no_grad():
-            found = launch(batch, math.prod(shape) // batch, inputs, {FAULT: (shape, torch.int64)})
+            found = launch(batch, math.prod(shape) // batch, inputs, {FAULT: (shape, torch.int64)}, shape)
         assert found is not None
         codes = found[FAULT]
         if not codes.any():
@@ -185,6 +214,3 @@ class Launcher:
             value = value[:: batch // shape[0]] if value.shape == (batch,) else value
             value = value[tuple(place[: value.ndim])].tolist()
         raise Error(check.message.format(value=value, place=f"at index {place}"))
-
-
-_run_untraced = torch._disable_dynamo(Launcher.run)

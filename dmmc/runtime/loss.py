@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from dmmc.errors import Error
-from dmmc.runtime import inputs, seeds
-from dmmc.runtime.launch import Launcher
+from dmmc.runtime import backends, faults, inputs, seeds, tracing
+from dmmc.runtime.launch import Launcher, is_traced
 
 # A law of times may leave out this share of the horizon at either end, as Uniform(1e-3, 1) does.
 _UNCOVERED_ENDS = 1.001e-3
@@ -30,15 +31,20 @@ class LossCall:
     summed: bool
 
     def run(self, out: Tensor, value: bool, gradient: bool, **changed: Any) -> tuple[Tensor, ...]:
-        layouts: dict[str, Any] = {}
-        if value:
-            layouts = {"total": ((), self.dtype)} if self.summed else {"values": (self.shape, self.dtype)}
+        layouts = self._value_layout() if value else {}
         if gradient:
             layouts["gradient"] = out.shape, out.dtype
         results = self.launcher(self.kernel, self.shape, out.device, self.inputs | changed | {"out": out}, layouts)
         return tuple(results[name] for name in layouts)
 
+    def _value_layout(self) -> dict[str, Any]:
+        return {"total": ((), self.dtype)} if self.summed else {"values": (self.shape, self.dtype)}
+
     def __call__(self, out: Tensor) -> Tensor:
+        if is_traced(out.device):
+            call = self.launcher.key, self.kernel, self.shape, out.device, {**self.inputs, "out": out}
+            (value,) = tracing.launch(*call, self._value_layout(), fused=True).values()
+            return value
         others = any(isinstance(value, Tensor) and value.requires_grad for value in self.inputs.values())
         if out.requires_grad and torch.is_grad_enabled() and not others:
             fused: Tensor = _Fused.apply(out, self)
@@ -50,12 +56,17 @@ class _Fused(torch.autograd.Function):
     """A total's gradient is written in the same pass as its value, for the usual upstream gradient of 1.
 
     Any other upstream gradient runs the kernel again. Rescaling instead would come too late for a float16
-    gradient, which a loss scale is there to keep from underflowing.
+    gradient, which a loss scale is there to keep from underflowing. The host cannot see a GPU's upstream gradient
+    without waiting, so there a kernel looks and rescales, and a float16 gradient is left to the backward pass.
     """
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, call: LossCall) -> Tensor:
-        value, *ctx.ready = call.run(out, value=True, gradient=call.summed)
+        ctx.is_late = faults.is_late(out.device)
+        rescalable = (
+            out.dtype != torch.float16 and backends.resolved(call.launcher.backend, out.device.type) == "triton"
+        )
+        value, *ctx.ready = call.run(out, value=True, gradient=call.summed and (rescalable or not ctx.is_late))
         ctx.call = call
         # Saving the inputs lets autograd notice if one is overwritten before the backward pass.
         ctx.names = [name for name, v in call.inputs.items() if isinstance(v, Tensor) and not v.is_inference()]
@@ -64,8 +75,14 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        if ctx.ready and not torch.is_grad_enabled() and upstream.item() == 1:
-            return ctx.ready.pop(), None  # with no reference left here, autograd need not copy it
+        # With no reference to the gradient left here, autograd need not copy it.
+        if ctx.ready and not torch.is_grad_enabled():
+            if ctx.is_late:
+                from dmmc.runtime.backends.on_triton import rescaled
+
+                return rescaled(ctx.ready.pop().contiguous(), upstream), None
+            if upstream.item() == 1:
+                return ctx.ready.pop(), None
         ctx.ready.clear()
         out, *saved = ctx.saved_tensors
         changed = dict(zip(ctx.names, saved, strict=True))
@@ -108,7 +125,7 @@ def draw_times(
     except NotImplementedError:
         t = seeds.sample_from(law, (batch,), seed)
     density, t = law.log_prob(t).exp().double().to(drawn["t"].device), t.double().to(drawn["t"].device)
-    counted = (t >= t_min) & (t > 0) & (t <= float(drawn["t"].new_tensor(horizon).float())) & (density > 0)
+    counted = (t >= t_min) & (t > 0) & (t <= float(np.float32(horizon))) & (density > 0)
     return torch.where(counted, t, drawn["t"]), torch.where(counted, 1 / density, 0)
 
 

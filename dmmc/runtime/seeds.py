@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from dmmc.errors import Error
+from dmmc.runtime import tracing
 
 Generators = torch.Generator | Sequence[torch.Generator] | None
 
@@ -18,11 +20,8 @@ _RANK_STEP = 0x4F1BBCDCBFA53E0B  # 2⁶³ over the golden ratio, which spreads r
 def draw(generator: Generators, batch: int, device: torch.device, shape: tuple[int, ...] = ()) -> Tensor:
     """Seeds of this `shape`. Given one generator per sample, a last axis runs over the samples."""
     if generator is None:
-        seeds = torch.empty(shape, dtype=torch.int64, device=device).random_()
-        # Ranks usually share torch.manual_seed, yet must not share their noise.
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            seeds ^= torch.distributed.get_rank() * _RANK_STEP % 2**63
-        return seeds
+        blank = torch.empty(shape, dtype=torch.int64, device=device)
+        return _fresh(blank) if torch.compiler.is_dynamo_compiling() else _filled(blank)
     if isinstance(generator, torch.Generator):
         return torch.empty(shape, dtype=torch.int64, device=generator.device).random_(generator=generator)
     if not (isinstance(generator, list | tuple) and all(isinstance(g, torch.Generator) for g in generator)):
@@ -35,6 +34,23 @@ def draw(generator: Generators, batch: int, device: torch.device, shape: tuple[i
     return (
         torch.stack([draw(g, 1, device, shape) for g in generator], dim=-1) if batch else draw(None, 0, device, shape)
     )
+
+
+def _filled(seeds: Tensor) -> Tensor:
+    seeds.random_()
+    # Ranks usually share torch.manual_seed, yet must not share their noise.
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        seeds ^= torch.distributed.get_rank() * _RANK_STEP % 2**63
+    return seeds
+
+
+@functools.partial(tracing.operator, tag=torch.Tag.nondeterministic_seeded)
+def _fresh(blank: Tensor) -> Tensor:
+    """A compiler merges calls whose arguments are the same, but takes no two empty tensors to be."""
+    return _filled(torch.empty_like(blank))
+
+
+_fresh.register_fake(lambda blank: torch.empty_like(blank))
 
 
 def sample_from(law: torch.distributions.Distribution, shape: tuple[int, ...], seed: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from dmmc.ir.program import Program
 from dmmc.runtime.backends import Layouts
 from dmmc.runtime.operators import Diagonal
-from dmmc.runtime.wide_law import Moments, WideLaw
+from dmmc.runtime.wide_law import Moments, WideLaw, as_float64
 
 Values = dict[str, Any]
 Map = Callable[[Tensor], Tensor]
@@ -46,7 +46,7 @@ class Prediction(NamedTuple):
 
 
 class WideCalls:
-    """Stands in for `Launcher.run`, which `launch` is. Rows have the shape [batch, sites, d]."""
+    """Stands in for `launch`, which runs one kernel. Rows have the shape [batch, sites, d]."""
 
     def __init__(self, program: Program, launch: Callable[..., dict[str, Tensor]]) -> None:
         assert program.coupling is not None and program.site.d is not None
@@ -162,7 +162,7 @@ class WideCalls:
             if "gradient" in layouts and not (tracking and values["out"].requires_grad):
                 values["out"] = values["out"].detach().requires_grad_()
             integrand = self._in_parts(call, law, values)["values"]
-            weight = torch.as_tensor(given.get("weight", 1.0), dtype=torch.float64, device=integrand.device)
+            weight = as_float64(given.get("weight", 1.0), integrand.device)
             weighted = integrand * (weight.view(-1, 1) * given.get("scale", 1.0)).to(integrand.dtype)
             weighted = weighted.where(values["mask"][..., 0], 0) if "mask" in values else weighted
             results = {"values": weighted, "total": weighted.sum(dtype=torch.float64)}

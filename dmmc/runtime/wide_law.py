@@ -18,12 +18,20 @@ from torch import Tensor
 
 from dmmc.errors import Error
 from dmmc.ir.coupling import Coupling, Series
+from dmmc.runtime import faults
 from dmmc.runtime.operators import Dense, Diagonal
 
 Operator = Any  # a `Dense` or a `Diagonal`, the same throughout one law
 # Past this loss of signal in one step, rounding in a predicted noise would swamp the data that it implies.
 _LEAST_SIGNAL_KEPT = 1e-5
 _CACHED_ENTRIES = 2**22
+
+
+def as_float64(value: Tensor | float, device: torch.device) -> Tensor:
+    """A number is filled in on the device, since a copy from the host would wait for it."""
+    if isinstance(value, Tensor):
+        return value.to(device, torch.float64)
+    return torch.full((), value, dtype=torch.float64, device=device)
 
 
 @dataclass
@@ -47,7 +55,9 @@ class Moments:
     @functools.cached_property
     def whiten(self) -> Operator:
         flat = ~(self.factor.pivots() > 0).flatten(1).all(1)
-        if flat.any():
+        if faults.is_late(flat.device):
+            faults.require(~flat, "At this t the noise has not reached every direction. Use a later time.")
+        elif flat.any():
             time = float(self.time[flat][0])
             raise Error(f"At t = {time} the noise has not reached every direction. Use a later time.")
         return self.factor.inverse(lower=True)
@@ -104,7 +114,11 @@ class WideLaw:
 
     def at(self, time: Tensor | float, latest: float = math.inf) -> Moments:
         """A training step or a backward step asks for the same times again, so the last few are kept."""
-        times = torch.as_tensor(time, dtype=torch.float64, device=self._device).reshape(-1).clamp(max=latest)
+        if self.is_dense and faults.is_capturing(self._device):
+            raise Error(
+                "A dense drift's matrices are chosen on the host, which a CUDA graph cannot. Call it outside one."
+            )
+        times = as_float64(time, self._device).reshape(-1).clamp(max=latest)
         compute = self._from_scalars if self._series is None else self._from_series
         if times.requires_grad or times.is_inference() or not (self.is_dense or times.is_cpu):
             return compute(times)
@@ -171,7 +185,7 @@ class WideLaw:
         signal = local = operator(torch.tensordot(weights[0][:, 0], series.powers, 1))
         covariance = operator(torch.tensordot(weights[1][:, 0], series.spreads, 1)) * started
         shift = (weights[2] @ series.pushes) * started + local(series.shifts[stretch][:, None]) if count else None
-        if stretch.any():
+        if faults.is_late(self._device) or stretch.any():
             signal = local @ operator(series.signals[stretch])
             covariance = covariance + local @ operator(series.covariances[stretch]) @ local.T
         slope, noise = operator(series.powers[1:2]) * rate, operator(series.spreads[:1]) * noise_rate

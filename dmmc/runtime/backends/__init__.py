@@ -31,8 +31,13 @@ class Compiled:
     def __init__(self, variant: Variant, device: torch.device) -> None:
         raise NotImplementedError
 
-    def __call__(self, batch: int, sites: int, inputs: Inputs, layouts: Layouts) -> dict[str, Tensor] | None:
-        """The outputs, or None if a check failed. Tensors in `inputs` are contiguous, and on the device."""
+    def __call__(
+        self, batch: int, sites: int, inputs: Inputs, layouts: Layouts, shape: tuple[int, ...]
+    ) -> dict[str, Tensor] | None:
+        """The outputs, or None if a check failed. Tensors in `inputs` are contiguous, and on the device.
+
+        A back end that reports a failed check later names its place among sites of this `shape`.
+        """
         raise NotImplementedError
 
 
@@ -43,13 +48,20 @@ def checked_name(name: str, *others: str) -> str:
 
 
 @functools.cache
+def resolved(name: str, device_type: str) -> str:
+    """The back end that `name` stands for. "auto" is the device's fastest, if that is installed."""
+    if name != "auto":
+        return name
+    fastest = {"cpu": "numba", "cuda": "triton"}.get(device_type, "torch")
+    return fastest if importlib.util.find_spec(fastest) else "torch"
+
+
+@functools.cache
 def choose(name: str, device_type: str) -> type[Compiled]:
-    has_triton = importlib.util.find_spec("triton") is not None
-    if name == "auto":
-        name = {"cpu": "numba", "cuda": "triton" if has_triton else "torch"}.get(device_type, "torch")
+    name = resolved(name, device_type)
     if name == "numba" and device_type != "cpu":
         raise Error(f"backend='numba' runs on the CPU, but the tensors are on {device_type}. Use backend='auto'.")
-    if name == "triton" and not has_triton:
-        raise Error("backend='triton' needs the triton package, which is not installed. Use backend='auto'.")
+    if not importlib.util.find_spec(name):
+        raise Error(f"backend={name!r} needs the {name} package, which is not installed. Use backend='auto'.")
     launcher: type[Compiled] = importlib.import_module(f"{__name__}.on_{name}").Launch
     return launcher

@@ -76,7 +76,9 @@ class Launch(Compiled):
         names = [*JOB_FIELDS, *(f"word_{number}" for number in range(len(JOB_FIELDS), len(words)))]
         self._job = type("Job", (ctypes.Structure,), {"_fields_": list(zip(names, words, strict=True))})
 
-    def __call__(self, batch: int, sites: int, inputs: Inputs, layouts: Layouts) -> dict[str, Tensor] | None:
+    def __call__(
+        self, batch: int, sites: int, inputs: Inputs, layouts: Layouts, shape: tuple[int, ...]
+    ) -> dict[str, Tensor] | None:
         rows = batch * sites
         # Chunks do not depend on the number of threads, so neither does the rounding of a total.
         chunk = min(MAX_CHUNK, max(self._least_chunk, min(rows // 32, 2**24 // self._cost) & ~3))

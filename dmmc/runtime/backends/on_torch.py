@@ -39,7 +39,9 @@ class Launch(Compiled):
         source = f"{TorchPrinter.header}\n\n{TorchPrinter(variant).source()}"
         self._function = getattr(cache.load(source), variant.kernel.name)
 
-    def __call__(self, batch: int, sites: int, inputs: Inputs, layouts: Layouts) -> dict[str, Tensor] | None:
+    def __call__(
+        self, batch: int, sites: int, inputs: Inputs, layouts: Layouts, shape: tuple[int, ...]
+    ) -> dict[str, Tensor] | None:
         arguments = []
         for buffer in self._buffers:
             tensor = self._argument(buffer, inputs)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dmmc.ir.program import Program
 from dmmc.runtime.backends import Layouts
 from dmmc.runtime.dense.law import Law
 from dmmc.runtime.dense.passage import Passage
-from dmmc.runtime.launch import Launcher
 
 # A start that leads to x less often than this is taken not to lead there: the law has few digits left below it.
 _LEAST_LIKELIHOOD = 1e-250
@@ -23,19 +24,20 @@ class Call:
 
     def __init__(
         self,
-        launcher: Launcher,
+        program: Program,
+        launch: Callable[..., dict[str, Tensor]],
         law: Law,
         given: dict[str, Any],
         layouts: Layouts,
         backend: str | None,
         passages: dict[str, Passage],
     ) -> None:
-        self.launcher, self.law, self.given, self.layouts = launcher, law, given, layouts
+        self.program, self.launch, self.law, self.given, self.layouts = program, launch, law, given, layouts
         self.backend, self.passages = backend, passages
         # The checked x₀ and x_t. A kernel that reads one alone has it under both names.
         self.source: Tensor = given["source" if "source" in given else "target"]
         self.target: Tensor = given.get("target", self.source)
-        self.of_data = launcher.program.predict == "data"
+        self.of_data = program.predict == "data"
 
     def corrupt(self) -> dict[str, Tensor]:
         return self._run("corrupt", chances=self._passage(None, "now").rows(self.source))
@@ -121,8 +123,6 @@ class Call:
         return self.passages[key]
 
     def _run(self, kernel: str, layouts: Layouts | None = None, **added: Tensor) -> dict[str, Tensor]:
-        reads, given = self.launcher.program.reads, self.given | added
+        reads, given = self.program.reads, self.given | added
         given = {name: value for name, value in given.items() if reads(kernel, name)}
-        return self.launcher.run(
-            kernel, self.source.shape, self.source.device, given, layouts or self.layouts, self.backend
-        )
+        return self.launch(kernel, self.source.shape, self.source.device, given, layouts or self.layouts, self.backend)

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dmmc.errors import Error
 from dmmc.ir.program import Program
+from dmmc.runtime import faults
 from dmmc.runtime.backends import Layouts
 from dmmc.runtime.dense.call import Call
 from dmmc.runtime.dense.law import Law
 from dmmc.runtime.dense.passage import Passage
-from dmmc.runtime.launch import Launcher
 
 _CPU = torch.device("cpu")
 _CHUNK_ENTRIES = 2**21
@@ -28,28 +28,20 @@ _STATES_READ = {
 }
 
 
-def launcher_for(program: Program, backend: str) -> Launcher:
-    return (Launcher if program.rates is None else DenseLauncher)(program, backend)
+class DenseCalls:
+    """Stands in for `launch`, which runs one kernel."""
 
-
-class DenseLauncher(Launcher):
-    def __init__(self, program: Program, backend: str) -> None:
-        super().__init__(program, backend)
+    def __init__(self, program: Program, launch: Callable[..., dict[str, Tensor]]) -> None:
+        self._program, self._launch = program, launch
         self._laws: dict[torch.device, Law] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return DenseLauncher, (self.program, self.backend)
-
-    def __call__(self, *arguments: Any, **options: Any) -> dict[str, Tensor]:
-        return (_untraced if "torch._dynamo" in sys.modules else DenseLauncher._in_parts)(self, *arguments, **options)
 
     def law(self, device: torch.device = _CPU) -> Law:
         if device not in self._laws:
             with torch.inference_mode(False):  # it outlives this call, and may later meet autograd
-                self._laws[device] = Law(self, device)
+                self._laws[device] = Law(self._program, self._launch, device)
         return self._laws[device]
 
-    def _in_parts(
+    def __call__(
         self,
         kernel: str,
         shape: tuple[int, ...],
@@ -59,11 +51,12 @@ class DenseLauncher(Launcher):
         backend: str | None = None,
     ) -> dict[str, Tensor]:
         """A few samples at a time, since each site needs several float64 numbers per state."""
-        if kernel not in _STATES_READ or not math.prod(shape):
-            return self.run(kernel, shape, device, given, layouts, backend)
-        home = _CPU if device.type == "mps" else device  # Apple GPUs lack float64
-        law, batch, sites = self.law(home), shape[0], math.prod(shape[1:])
-        values = self._checked(kernel, shape, home, given)
+        if kernel not in _STATES_READ:
+            return self._launch(kernel, shape, device, given, layouts, backend)
+        if faults.is_capturing(device):
+            raise Error("A dense chain sums its law until it settles, which a CUDA graph cannot. Call it outside one.")
+        law, batch, sites = self.law(device), shape[0], math.prod(shape[1:])
+        values = self._checked(kernel, shape, device, given)
         shared = all(len(values[name]) == 1 for name in ("now", "then") if name in values)
         # The lines of n numbers that a sample needs: one per site, and with a time of its own, perhaps all of P.
         lines = sites * (kernel != "log_transition") + (0 if shared else min(law.n, 16 * sites))
@@ -79,11 +72,11 @@ class DenseLauncher(Launcher):
                 name: ((rows, sites, *dims[len(shape) :]) if dims else (), dtype)
                 for name, (dims, dtype) in layouts.items()
             }
-            call = Call(self, law, part, wanted, backend, passages if shared else {})
+            call = Call(self._program, self._launch, law, part, wanted, backend, passages if shared else {})
             for name, result in getattr(call, kernel)().items():
                 results[name].append(result)
         return {
-            name: (torch.cat(results[name]).view(dims) if dims else torch.stack(results[name]).sum()).to(device)
+            name: torch.cat(results[name]).view(dims) if dims else torch.stack(results[name]).sum()
             for name, (dims, _) in layouts.items()
         }
 
@@ -95,7 +88,7 @@ class DenseLauncher(Launcher):
         names = {"source" if name == "x0" else "target": (shape, torch.int64) for name in _STATES_READ[kernel]}
         checked = {name: values.get(name) for name in ("x0", "xt", "t", "s", "mask")}
         with torch.no_grad():
-            values |= self.run(f"before_{kernel}", shape, device, checked, names, "torch")
+            values |= self._launch(f"before_{kernel}", shape, device, checked, names, "torch")
         for name in ("x0", "xt", "origin", "source", "target", "mask", "upstream", "out"):
             if values.get(name) is not None:
                 values[name] = values[name].reshape(shape[0], -1, *values[name].shape[len(shape) :])
@@ -108,6 +101,3 @@ class DenseLauncher(Launcher):
 
 def _is_batched(value: Any, batch: int) -> bool:
     return isinstance(value, Tensor) and value.shape[:1] == (batch,)
-
-
-_untraced = torch._disable_dynamo(DenseLauncher._in_parts)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from dmmc.ir.program import Program
 from dmmc.runtime.dense.passage import Passage
 from dmmc.runtime.dense.steady import SteadyChain
 from dmmc.runtime.dense.varying import VaryingChain
-from dmmc.runtime.launch import Launcher
 
 _MOST_STARTS = 256
 
@@ -16,10 +18,10 @@ _MOST_STARTS = 256
 class Law:
     """Times are float64 vectors, with an entry per sample or one for all."""
 
-    def __init__(self, launcher: Launcher, device: torch.device) -> None:
-        site, rates = launcher.program.site, launcher.program.rates
+    def __init__(self, program: Program, launch: Callable[..., dict[str, Tensor]], device: torch.device) -> None:
+        site, rates = program.site, program.rates
         assert rates is not None
-        self._launcher, self.n, self.connected = launcher, site.states, rates.connected
+        self._launch, self.n, self.connected = launch, site.states, rates.connected
         self.possible = torch.frombuffer(bytearray(rates.possible), dtype=torch.bool).to(device)
         self.is_data = torch.ones_like(self.possible)
         self.is_data[list(site.reserved)] = False
@@ -81,6 +83,4 @@ class Law:
         shape = (len(time), *sites)
         layouts = {"values": ((*shape, *width), torch.float64)}
         # A few numbers are not worth a compilation.
-        return self._launcher.run(kernel, shape, time.device, {"t": time}, layouts, None if sites else "torch")[
-            "values"
-        ]
+        return self._launch(kernel, shape, time.device, {"t": time}, layouts, None if sites else "torch")["values"]

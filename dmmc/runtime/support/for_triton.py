@@ -85,14 +85,80 @@ def sample_of(start, lane, sites, samples, ALIGNED: tl.constexpr):
 
 
 @triton.jit
-def store(address, value, mask):
-    value = tl.cast(value, tl.float32) if address.dtype.element_ty.primitive_bitwidth == 16 else value
-    tl.store(address, tl.cast(value, address.dtype.element_ty), mask=mask)
+def _storable(value, dtype: tl.constexpr):
+    value = tl.cast(value, tl.float32) if dtype.primitive_bitwidth == 16 else value
+    return tl.cast(value, dtype)
 
 
 @triton.jit
-def report(faults_ptr, failed):
-    tl.store(faults_ptr + tl.zeros(failed.shape, tl.int32), 1, mask=failed)
+def store(address, value, mask):
+    tl.store(address, _storable(value, address.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def load_pairs(values_ptr, start, rows, ROWS: tl.constexpr):
+    entry = 2 * start + tl.arange(0, 2 * ROWS)
+    values = tl.load(values_ptr + entry, mask=entry < 2 * tl.cast(rows, tl.int64), other=0)
+    return tl.split(tl.reshape(values, [ROWS, 2]))
+
+
+@triton.jit
+def store_pairs(values_ptr, start, rows, ROWS: tl.constexpr, first, second):
+    entry = 2 * start + tl.arange(0, 2 * ROWS)
+    first = tl.broadcast_to(_storable(first, values_ptr.dtype.element_ty), [ROWS])
+    second = tl.broadcast_to(_storable(second, values_ptr.dtype.element_ty), [ROWS])
+    tl.store(values_ptr + entry, tl.interleave(first, second), mask=entry < 2 * tl.cast(rows, tl.int64))
+
+
+@triton.jit
+def load_columns(address, mask, whole):
+    """A mask that may change within a vector makes every load a scalar one, so a `whole` block goes without."""
+    if whole:  # noqa: SIM108, since Triton would make both loads
+        values = tl.load(address)
+    else:
+        values = tl.load(address, mask=mask, other=0)
+    return values
+
+
+@triton.jit
+def store_columns(address, value, mask, whole):
+    if whole:
+        store(address, value, None)
+    else:
+        store(address, value, mask)
+
+
+@triton.jit
+def claim(faults_ptr, flag_ptr, ticket, rule, row):
+    """Whether this is the first failure that the host has not yet seen. If so, it goes on record."""
+    number = tl.cast(ticket, tl.int64)
+    is_first = tl.atomic_cas(faults_ptr, tl.full([], 0, tl.int64), number) == 0
+    if is_first:
+        tl.store(faults_ptr + 1, rule.to(tl.int64))
+        tl.store(faults_ptr + 2, row)
+        tl.store(flag_ptr, number)
+    return is_first
+
+
+@triton.jit
+def quote(words_ptr, values_ptr, count: tl.constexpr):
+    for k in tl.static_range(count):
+        value = tl.load(values_ptr + k)
+        value = value.to(tl.float32) if value.dtype.primitive_bitwidth == 16 else value
+        tl.store(words_ptr + k, value.to(tl.float64).to(tl.int64, bitcast=True))
+
+
+@triton.jit
+def rescale(values_ptr, factor_ptr, count, BLOCK: tl.constexpr):
+    """Multiplies in place. A factor of 1, which is the usual one, leaves the memory untouched."""
+    factor = tl.load(factor_ptr)
+    if factor != 1:
+        start = tl.program_id(0).to(tl.int64) * BLOCK
+        while start < count:
+            place = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
+            values = tl.load(values_ptr + place, mask=place < count)
+            store(values_ptr + place, values.to(factor.dtype) * factor, place < count)
+            start += tl.num_programs(0) * BLOCK
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""The GPU tests and the GPU benchmark, as one command."""
