@@ -79,7 +79,6 @@ def corrupt(
     v10 = tl.where(v9, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
     v11 = tl.where(v2, v10, tl.full([], 2, tl.int64))
     fault = tl.where(v11 < v1, v1, v11)
-    v12 = fault == 0
     fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
     worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
     if worst >= ROWS:
@@ -185,23 +184,22 @@ def loss(
     v10 = tl.where(v9, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
     v11 = tl.where(v8, v10, tl.full([], 2, tl.int64))
     fault = tl.where(v11 < v1, v1, v11)
-    v12 = fault == 0
     out = lib.load_pairs(out_ptr, start, rows, ROWS)[0]
-    v13 = tl.log(xt) - tl.log(x0) - tl.cast(shift_t, tl.float32)
-    noise = tl.cast(v2, tl.float32) * v13
+    v12 = tl.log(xt) - tl.log(x0) - tl.cast(shift_t, tl.float32)
+    noise = tl.cast(v2, tl.float32) * v12
     out_2 = lib.load_pairs(out_ptr, start, rows, ROWS)[1]
-    v14 = tl.log(xt_2) - tl.log(x0_2) - tl.cast(shift_t_2, tl.float32)
-    noise_2 = tl.cast(v3, tl.float32) * v13 + tl.cast(v4, tl.float32) * v14
-    v15 = out_2 - noise_2
-    v16 = tl.cast(metric, tl.float32) * (out - noise) + tl.cast(metric_2, tl.float32) * v15
-    v17 = tl.cast(metric_3, tl.float32) * v15
-    integrand = 0.5 * (v16 * v16 + v17 * v17)  # e.D.e / 2, with e the error in the score
-    v18 = tl.cast(v5, tl.float32) * tl.where(integrand < 0.0, 0.0, integrand)
-    v19 = tl.cast(v6, tl.float32) * v16
-    v20 = v19 + v19
-    v21 = tl.cast(metric, tl.float32) * v20
-    v22 = tl.cast(v7, tl.float32) * v15
-    v23 = tl.cast(metric_3, tl.float32) * (v22 + v22) + tl.cast(metric_2, tl.float32) * v20
+    v13 = tl.log(xt_2) - tl.log(x0_2) - tl.cast(shift_t_2, tl.float32)
+    noise_2 = tl.cast(v3, tl.float32) * v12 + tl.cast(v4, tl.float32) * v13
+    v14 = out_2 - noise_2
+    v15 = tl.cast(metric, tl.float32) * (out - noise) + tl.cast(metric_2, tl.float32) * v14
+    v16 = tl.cast(metric_3, tl.float32) * v14
+    integrand = 0.5 * (v15 * v15 + v16 * v16)  # e.D.e / 2, with e the error in the score
+    v17 = tl.cast(v5, tl.float32) * tl.where(integrand < 0.0, 0.0, integrand)
+    v18 = tl.cast(v6, tl.float32) * v15
+    v19 = v18 + v18
+    v20 = tl.cast(metric, tl.float32) * v19
+    v21 = tl.cast(v7, tl.float32) * v14
+    v22 = tl.cast(metric_3, tl.float32) * (v21 + v21) + tl.cast(metric_2, tl.float32) * v19
     fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
     worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
     if worst >= ROWS:
@@ -211,8 +209,8 @@ def loss(
             lib.quote(faults_ptr + 4, x0_ptr + culprit * 2, 2)
             lib.quote(faults_ptr + 6, xt_ptr + culprit * 2, 2)
     sound = (fault_rank == 0)
-    lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, v18, float("nan")), 0.0)), True)
-    lib.store_pairs(gradient_ptr, start, rows, ROWS, tl.where(sound, v21, float("nan")), tl.where(sound, v23, float("nan")))
+    lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, v17, float("nan")), 0.0)), True)
+    lib.store_pairs(gradient_ptr, start, rows, ROWS, tl.where(sound, v20, float("nan")), tl.where(sound, v22, float("nan")))
 
 
 @triton.jit
@@ -332,7 +330,6 @@ def step(
     v14 = tl.where(v13, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
     v15 = tl.where(v4, v14, tl.full([], 2, tl.int64))
     fault = tl.where(v15 < v3, v3, v15)
-    v16 = fault == 0
     fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
     worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
     if worst >= ROWS:

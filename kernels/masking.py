@@ -61,11 +61,10 @@ def corrupt(
     v6 = tl.where(x0_2 == 50256, tl.full([], 1, tl.int64), tl.full([], 0, tl.int64))
     v7 = tl.where(v5, v6, tl.full([], 2, tl.int64))
     fault = tl.where(v7 < v1, v1, v7)
-    v8 = fault == 0
-    v9 = v2 * lib.uniform(seed, 0, row).to(tl.float64)
-    v10 = tl.where(v4 & (0.0 <= v9), tl.full([], 50256, tl.int64), tl.full([], -1, tl.int64))
-    drawn = tl.where(v3 & (t <= v9), tl.full([], -1, tl.int64), v10)  # -1 keeps the start
-    v11 = tl.where(drawn < 0, x0, drawn)
+    v8 = v2 * lib.uniform(seed, 0, row).to(tl.float64)
+    v9 = tl.where(v4 & (0.0 <= v8), tl.full([], 50256, tl.int64), tl.full([], -1, tl.int64))
+    drawn = tl.where(v3 & (t <= v8), tl.full([], -1, tl.int64), v9)  # -1 keeps the start
+    v10 = tl.where(drawn < 0, x0, drawn)
     fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
     worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
     if worst >= ROWS:
@@ -74,7 +73,7 @@ def corrupt(
             lib.quote(faults_ptr + 3, t_ptr + culprit // sites, 1)
             lib.quote(faults_ptr + 4, x0_ptr + culprit, 1)
     sound = (fault_rank == 0)
-    lib.store(xt_ptr + row, tl.where(sound, v11, 0), inside)
+    lib.store(xt_ptr + row, tl.where(sound, v10, 0), inside)
 
 
 @triton.jit
@@ -148,7 +147,6 @@ def loss(
     v10 = tl.where(v9, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
     v11 = tl.where(v8, tl.where(x0_2 == 50256, tl.full([], 2, tl.int64), v10), tl.full([], 3, tl.int64))
     fault = tl.where(v11 < v1, v1, v11)
-    v12 = fault == 0
     xt_2 = tl.where(v9, xt, tl.full([], 0, tl.int64))
     active = (xt_2 == 50256) & v6 & v7
     fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
@@ -172,10 +170,10 @@ def loss(
             in_columns = (0 <= column) & (column < 50257)
             whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            v13 = column == 50256
+            v12 = column == 50256
             out_2 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v14 = tl.where(v13, float("-inf"), out_2)
-            row_peak = tl.maximum(row_peak, tl.where(wanted, v14, float("-inf")))
+            v13 = tl.where(v12, float("-inf"), out_2)
+            row_peak = tl.maximum(row_peak, tl.where(wanted, v13, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
         row_sum = tl.full([ROWS, 2048], 0.0, tl.float32)
         for block in range(25):
@@ -185,15 +183,15 @@ def loss(
             in_columns = (0 <= column) & (column < 50257)
             whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            v15 = column == 50256
+            v14 = column == 50256
             out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v16 = tl.where(v15, float("-inf"), out_3)
-            v17 = tl.exp(v16 - tl.cast(peak, tl.float32))
-            row_sum = row_sum + tl.where(wanted, v17, 0.0)
+            v15 = tl.where(v14, float("-inf"), out_3)
+            v16 = tl.exp(v15 - tl.cast(peak, tl.float32))
+            row_sum = row_sum + tl.where(wanted, v16, 0.0)
         normaliser = tl.cast(tl.sum(row_sum, 1, keep_dims=True), tl.float64)
         integrand = v2 * (peak + tl.log(normaliser) - out)  # the incoming form
-        v18 = v3 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
-        v19 = v5 * (1.0 / normaliser)
+        v17 = v3 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
+        v18 = v5 * (1.0 / normaliser)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
             entry = start * 50257 // 8 * 8 + column
@@ -201,14 +199,14 @@ def loss(
             in_columns = (0 <= column) & (column < 50257)
             whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            v20 = tl.where(column == tl.cast(x0_2, tl.int32), tl.cast(v4, tl.float32), 0.0)
-            v21 = column == 50256
+            v19 = tl.where(column == tl.cast(x0_2, tl.int32), tl.cast(v4, tl.float32), 0.0)
+            v20 = column == 50256
             out_4 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v22 = tl.where(v21, float("-inf"), out_4)
-            v23 = tl.exp(v22 - tl.cast(peak, tl.float32))
-            v24 = v20 + tl.cast(v19, tl.float32) * tl.where(v21, 0.0, v23)
-            lib.store_columns(gradient_ptr + entry, tl.where(live, v24, 0.0), in_columns, whole)
-        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, tl.where(live, v18, lib.wide(0.0)), float("nan")), 0.0)), True)
+            v21 = tl.where(v20, float("-inf"), out_4)
+            v22 = tl.exp(v21 - tl.cast(peak, tl.float32))
+            v23 = v19 + tl.cast(v18, tl.float32) * tl.where(v20, 0.0, v22)
+            lib.store_columns(gradient_ptr + entry, tl.where(live, v23, 0.0), in_columns, whole)
+        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, tl.where(live, v17, lib.wide(0.0)), float("nan")), 0.0)), True)
     else:
         lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, lib.wide(0.0), float("nan")), 0.0)), True)
         for block in range(25):
@@ -285,13 +283,12 @@ def step(
     v5 = (0 <= xt) & (xt < 50257)
     v6 = tl.where(v5, tl.full([], 0, tl.int64), tl.full([], 2, tl.int64))
     fault = tl.where(v6 < v1, v1, v6)
-    v7 = fault == 0
     xt_2 = tl.where(v5, xt, tl.full([], 0, tl.int64))
-    v8 = (xt_2 == 50256) & (t * lib.uniform(seed, 0, row).to(tl.float64) < gained)
-    v9 = v2 * lib.uniform(seed, 1, row).to(tl.float64)
-    v10 = tl.where(v4 & (0.0 <= v9), tl.full([], 50256, tl.int64), tl.full([], -1, tl.int64))
-    fresh = tl.where(v3 & (s <= v9), tl.full([], -1, tl.int64), v10)  # -1 stands for x0
-    active = v8 & ~(fresh == 50256)
+    v7 = (xt_2 == 50256) & (t * lib.uniform(seed, 0, row).to(tl.float64) < gained)
+    v8 = v2 * lib.uniform(seed, 1, row).to(tl.float64)
+    v9 = tl.where(v4 & (0.0 <= v8), tl.full([], 50256, tl.int64), tl.full([], -1, tl.int64))
+    fresh = tl.where(v3 & (s <= v8), tl.full([], -1, tl.int64), v9)  # -1 stands for x0
+    active = v7 & ~(fresh == 50256)
     fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
     worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
     if worst >= ROWS:
@@ -304,8 +301,8 @@ def step(
     live = inside & sound & active
     skew = (start * 50257 % 8).to(tl.int32)
     if lib.some(live):
-        v11 = fresh < 0
-        v12 = lib.uniform(seed, 2, row).to(tl.float64)
+        v10 = fresh < 0
+        v11 = lib.uniform(seed, 2, row).to(tl.float64)
         row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
@@ -315,8 +312,8 @@ def step(
             whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
             out = lib.load_columns(out_ptr + entry, wanted, whole)
-            v13 = tl.where(column == 50256, float("-inf"), out)
-            row_peak = tl.maximum(row_peak, tl.where(wanted, v13, float("-inf")))
+            v12 = tl.where(column == 50256, float("-inf"), out)
+            row_peak = tl.maximum(row_peak, tl.where(wanted, v12, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
         row_pick = tl.full([ROWS, 512], 0.0, tl.float64)
         for block in range(25):
@@ -327,10 +324,10 @@ def step(
             whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
             out_2 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v14 = tl.where(column == 50256, float("-inf"), out_2)
-            v15 = tl.exp(v14 - tl.cast(peak, tl.float32))
-            row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v15, 0.0))
-        found, fraction = lib.search(row_pick, v12)
+            v13 = tl.where(column == 50256, float("-inf"), out_2)
+            v14 = tl.exp(v13 - tl.cast(peak, tl.float32))
+            row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v14, 0.0))
+        found, fraction = lib.search(row_pick, v11)
         found_block = tl.maximum(tl.max(found), 0)
         column = found_block * 2048 + tl.arange(0, 2048)[None, :]
         entry = start * 50257 // 8 * 8 + column
@@ -339,13 +336,12 @@ def step(
         whole = (skew <= found_block * 2048) & ((found_block + 1) * 2048 - skew <= 50257)
         wanted = live & in_columns
         out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
-        v16 = tl.where(column == 50256, float("-inf"), out_3)
-        v17 = tl.exp(v16 - tl.cast(peak, tl.float32))
-        within, _ = lib.search(tl.where(wanted, v17, 0.0).to(tl.float64), fraction)
+        v15 = tl.where(column == 50256, float("-inf"), out_3)
+        v16 = tl.exp(v15 - tl.cast(peak, tl.float32))
+        within, _ = lib.search(tl.where(wanted, v16, 0.0).to(tl.float64), fraction)
         x0 = tl.where(found < 0, -1, found * 2048 + within - skew).to(tl.int64)
-        v18 = tl.where(v11 | (x0 < 0), x0, fresh)
-        fault_2 = tl.where(0 <= v18, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
-        v19 = fault_2 == 0
+        v17 = tl.where(v10 | (x0 < 0), x0, fresh)
+        fault_2 = tl.where(0 <= v17, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
         fault_rank = tl.where(live, tl.cast(fault_2, tl.int32), 0)
         worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
         if worst >= ROWS:
@@ -355,6 +351,6 @@ def step(
                 lib.quote(faults_ptr + 4, s_ptr, 1)
                 lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
         sound = sound & (fault_rank == 0)
-        lib.store(xs_ptr + row, tl.where(sound, tl.where(live, v18, xt), 0), inside)
+        lib.store(xs_ptr + row, tl.where(sound, tl.where(live, v17, xt), 0), inside)
     else:
         lib.store(xs_ptr + row, tl.where(sound, xt, 0), inside)

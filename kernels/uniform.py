@@ -67,12 +67,11 @@ def corrupt(
     x0 = tl.load(x0_ptr + row, mask=inside, other=0)
     v7 = tl.where((0 <= x0) & (x0 < 50257), tl.full([], 0, tl.int64), tl.full([], 2, tl.int64))
     fault = tl.where(v7 < v1, v1, v7)
-    v8 = fault == 0
-    v9 = lib.uniform(seed, 0, row).to(tl.float64)
-    v10 = v2 * v9
-    v11 = (tl.where(v10 < v5, v6 * v9, lib.wide(50256.0))).to(tl.int64)
-    drawn = tl.where(v4 & (v3 <= v10), tl.full([], -1, tl.int64), v11)  # -1 keeps the start
-    v12 = tl.where(drawn < 0, x0, drawn)
+    v8 = lib.uniform(seed, 0, row).to(tl.float64)
+    v9 = v2 * v8
+    v10 = (tl.where(v9 < v5, v6 * v8, lib.wide(50256.0))).to(tl.int64)
+    drawn = tl.where(v4 & (v3 <= v9), tl.full([], -1, tl.int64), v10)  # -1 keeps the start
+    v11 = tl.where(drawn < 0, x0, drawn)
     fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
     worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
     if worst >= ROWS:
@@ -81,7 +80,7 @@ def corrupt(
             lib.quote(faults_ptr + 3, t_ptr + culprit // sites, 1)
             lib.quote(faults_ptr + 4, x0_ptr + culprit, 1)
     sound = (fault_rank == 0)
-    lib.store(xt_ptr + row, tl.where(sound, v12, 0), inside)
+    lib.store(xt_ptr + row, tl.where(sound, v11, 0), inside)
 
 
 @triton.jit
@@ -178,7 +177,6 @@ def loss(
     v11 = tl.where(v10, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
     v12 = tl.where(v9, v11, tl.full([], 3, tl.int64))
     fault = tl.where(v12 < v1, v1, v12)
-    v13 = fault == 0
     fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
     worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
     if worst >= ROWS:
@@ -193,20 +191,20 @@ def loss(
     if lib.some(live):
         xt_2 = tl.where(v10, xt, tl.full([], 0, tl.int64))
         x0_2 = tl.where(v9, x0, tl.full([], 0, tl.int64))
-        v14 = xt_2 == x0_2
-        v15 = tl.where(v14, lib.wide(0.0), m_t)
-        v16 = v2 - v15
+        v13 = xt_2 == x0_2
+        v14 = tl.where(v13, lib.wide(0.0), m_t)
+        v15 = v2 - v14
         out = tl.load(out_ptr + row * 50257 + x0_2, mask=inside, other=0).to(tl.float64)
         out_2 = tl.load(out_ptr + row * 50257 + xt_2, mask=inside, other=0).to(tl.float64)
-        p_x = m_t + tl.where(v14, alpha_t, lib.wide(0.0))  # p(x | x0)
-        v17 = alpha_t * p_x
-        v18 = alpha_t + v15
-        v19 = 0.0 < v15
-        v20 = tl.where(v19, v15, lib.wide(1.0))
-        v21 = v7 * (1.0 / p_x)
-        v22 = tl.where(v14, lib.wide(0.0), v21) * v18
-        v23 = 1.0 / v18
-        v24 = v21 * v16
+        p_x = m_t + tl.where(v13, alpha_t, lib.wide(0.0))  # p(x | x0)
+        v16 = alpha_t * p_x
+        v17 = alpha_t + v14
+        v18 = 0.0 < v14
+        v19 = tl.where(v18, v14, lib.wide(1.0))
+        v20 = v7 * (1.0 / p_x)
+        v21 = tl.where(v13, lib.wide(0.0), v20) * v17
+        v22 = 1.0 / v17
+        v23 = v20 * v15
         row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
@@ -218,12 +216,12 @@ def loss(
             out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
             row_peak = tl.maximum(row_peak, tl.where(wanted, out_3, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
-        v25 = out - peak
-        v26 = tl.exp(v25)
-        v27 = tl.where(v14, lib.wide(0.0), v26)
-        v28 = tl.exp(out_2 - peak)
-        v29 = v28 + v27
-        v30 = alpha_t * v27
+        v24 = out - peak
+        v25 = tl.exp(v24)
+        v26 = tl.where(v13, lib.wide(0.0), v25)
+        v27 = tl.exp(out_2 - peak)
+        v28 = v27 + v26
+        v29 = alpha_t * v26
         row_sum = tl.full([ROWS, 2048], 0.0, tl.float32)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
@@ -232,68 +230,68 @@ def loss(
             in_columns = (0 <= column) & (column < 50257)
             whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            v31 = column == tl.cast(x0_2, tl.int32)
-            v32 = column == tl.cast(xt_2, tl.int32)
+            v30 = column == tl.cast(x0_2, tl.int32)
+            v31 = column == tl.cast(xt_2, tl.int32)
             out_4 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v33 = tl.exp(out_4 - tl.cast(peak, tl.float32))
-            v34 = tl.where(v31, 0.0, tl.where(v32, 0.0, v33))
-            row_sum = row_sum + tl.where(wanted, v34, 0.0)
-        v35 = tl.cast(tl.sum(row_sum, 1, keep_dims=True), tl.float64)
-        normaliser = v29 + v35
-        v36 = (v27 + v35) / normaliser
-        v37 = v3 * v36
-        v38 = v28 / normaliser
-        v39 = v4 * v38
-        excess = alpha_t * tl.where(v14, v37, -v39)  # level - 1
-        v40 = -0.5 < excess
-        v41 = excess < -0.5
-        v42 = tl.where(v41, lib.wide(-0.5), excess)
-        level = p_x * (v39 + v37)
-        v43 = tl.where(v40, lib.log1p(v42), tl.log(level))
-        v44 = lib.expm1mx(v43)
-        v45 = m_t * level
-        v46 = v45 * normaliser
-        v47 = v17 / v46
-        gain = v47
-        v48 = excess * gain
-        v49 = v16 * v44 + v48 * v35
-        v50 = v5 * gain
-        v51 = lib.wide(1e+37) < v50
-        v52 = tl.where(v51, lib.wide(1e+37), v50)
-        v53 = alpha_t * (v28 + v35) / normaliser
-        v54 = (v15 * excess - v53) / v18
-        v55 = -0.5 < v54
-        v56 = v54 < -0.5
-        v57 = tl.where(v56, lib.wide(-0.5), v54)
-        v58 = v30 / normaliser
-        v59 = (v20 * level + v58) / v18
-        v60 = tl.where(v55, lib.log1p(v57), tl.where(v19, tl.log(v59), v25 - tl.log(normaliser)))
-        v61 = lib.expm1mx(v60)
-        v62 = tl.where(v14, lib.wide(0.0), v18 * v61)
-        v63 = v22 * (v61 + v60)
-        v64 = tl.where(v56, lib.wide(0.0), tl.where(v55, v63, lib.wide(0.0)) * (1.0 / (1.0 + v57)))
-        v65 = v64 * v23
-        v66 = -v65
-        v67 = 1.0 / normaliser
-        v68 = alpha_t * (v66 * v67)
-        v69 = v68 + v21 * v48
-        v70 = tl.where(v55, lib.wide(0.0), v63)
-        v71 = tl.where(v19, lib.wide(0.0), v70)
-        v72 = tl.where(v19, v70, lib.wide(0.0)) * (1.0 / v59) * v23
-        v73 = -v71 * v67 + v72 * (-v58 / normaliser) + v66 * (-v53 / normaliser)
-        v74 = v21 * v35
-        v75 = v74 * excess
-        v76 = -v47 / v46
-        v77 = v72 * v20
-        v78 = v24 * (v44 + v43)
-        v79 = tl.where(v40, lib.wide(0.0), v78) * (1.0 / level)
-        v80 = tl.where(v41, lib.wide(0.0), tl.where(v40, v78, lib.wide(0.0)) * (1.0 / (1.0 + v42)))
-        v81 = alpha_t * (v65 * v15 + v74 * gain + v80)
-        v82 = tl.where(v14, lib.wide(0.0), v81)
-        v83 = -v38 / normaliser
-        v84 = tl.where(v14, v81, lib.wide(0.0))
-        v85 = -v36 / normaliser
-        v86 = alpha_t * (v72 * v67)
+            v32 = tl.exp(out_4 - tl.cast(peak, tl.float32))
+            v33 = tl.where(v30, 0.0, tl.where(v31, 0.0, v32))
+            row_sum = row_sum + tl.where(wanted, v33, 0.0)
+        v34 = tl.cast(tl.sum(row_sum, 1, keep_dims=True), tl.float64)
+        normaliser = v28 + v34
+        v35 = (v26 + v34) / normaliser
+        v36 = v3 * v35
+        v37 = v27 / normaliser
+        v38 = v4 * v37
+        excess = alpha_t * tl.where(v13, v36, -v38)  # level - 1
+        v39 = -0.5 < excess
+        v40 = excess < -0.5
+        v41 = tl.where(v40, lib.wide(-0.5), excess)
+        level = p_x * (v38 + v36)
+        v42 = tl.where(v39, lib.log1p(v41), tl.log(level))
+        v43 = lib.expm1mx(v42)
+        v44 = m_t * level
+        v45 = v44 * normaliser
+        v46 = v16 / v45
+        gain = v46
+        v47 = excess * gain
+        v48 = v15 * v43 + v47 * v34
+        v49 = v5 * gain
+        v50 = lib.wide(1e+37) < v49
+        v51 = tl.where(v50, lib.wide(1e+37), v49)
+        v52 = alpha_t * (v27 + v34) / normaliser
+        v53 = (v14 * excess - v52) / v17
+        v54 = -0.5 < v53
+        v55 = v53 < -0.5
+        v56 = tl.where(v55, lib.wide(-0.5), v53)
+        v57 = v29 / normaliser
+        v58 = (v19 * level + v57) / v17
+        v59 = tl.where(v54, lib.log1p(v56), tl.where(v18, tl.log(v58), v24 - tl.log(normaliser)))
+        v60 = lib.expm1mx(v59)
+        v61 = tl.where(v13, lib.wide(0.0), v17 * v60)
+        v62 = v21 * (v60 + v59)
+        v63 = tl.where(v55, lib.wide(0.0), tl.where(v54, v62, lib.wide(0.0)) * (1.0 / (1.0 + v56)))
+        v64 = v63 * v22
+        v65 = -v64
+        v66 = 1.0 / normaliser
+        v67 = alpha_t * (v65 * v66)
+        v68 = v67 + v20 * v47
+        v69 = tl.where(v54, lib.wide(0.0), v62)
+        v70 = tl.where(v18, lib.wide(0.0), v69)
+        v71 = tl.where(v18, v69, lib.wide(0.0)) * (1.0 / v58) * v22
+        v72 = -v70 * v66 + v71 * (-v57 / normaliser) + v65 * (-v52 / normaliser)
+        v73 = v20 * v34
+        v74 = v73 * excess
+        v75 = -v46 / v45
+        v76 = v71 * v19
+        v77 = v23 * (v43 + v42)
+        v78 = tl.where(v39, lib.wide(0.0), v77) * (1.0 / level)
+        v79 = tl.where(v40, lib.wide(0.0), tl.where(v39, v77, lib.wide(0.0)) * (1.0 / (1.0 + v41)))
+        v80 = alpha_t * (v64 * v14 + v73 * gain + v79)
+        v81 = tl.where(v13, lib.wide(0.0), v80)
+        v82 = -v37 / normaliser
+        v83 = tl.where(v13, v80, lib.wide(0.0))
+        v84 = -v35 / normaliser
+        v85 = alpha_t * (v71 * v66)
         row_sum_2 = tl.full([ROWS, 2048], 0.0, tl.float32)
         row_sum_3 = tl.full([ROWS, 2048], 0.0, tl.float32)
         row_sum_4 = tl.full([ROWS, 2048], 0.0, tl.float32)
@@ -304,48 +302,48 @@ def loss(
             in_columns = (0 <= column) & (column < 50257)
             whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            v87 = column == tl.cast(x0_2, tl.int32)
-            v88 = column == tl.cast(xt_2, tl.int32)
+            v86 = column == tl.cast(x0_2, tl.int32)
+            v87 = column == tl.cast(xt_2, tl.int32)
             out_5 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v89 = tl.exp(out_5 - tl.cast(peak, tl.float32))
-            v90 = tl.where(v87, 0.0, tl.where(v88, 0.0, v89))
-            v91 = tl.cast(v52, tl.float32) * v90
-            v92 = v91 < 0.0078125
-            v93 = 0.0078125 < v91
-            v94 = tl.where(v93, 0.0078125, v91)
-            v95 = v94 * v94
-            v96 = 0.25 - 0.2 * v94
-            v97 = 0.3333333333333333 - v94 * v96
-            v98 = 0.5 - v94 * v97
-            v99 = tl.cast(gain, tl.float32) * v90 - tl.cast(m_t, tl.float32) * lib.log1p(v91)
-            v100 = tl.where(v92, tl.cast(m_t, tl.float32) * (v95 * v98), v99)
-            v101 = tl.where(v92, 0.0, 1.0)
-            v102 = v101 * v90
-            v103 = tl.cast(m_t, tl.float32) * tl.where(v92, 1.0, 0.0)
-            v104 = -(v103 * v95)
-            v105 = -(v104 * v94)
-            v106 = v103 * v98 * v94
-            v107 = v104 * v97 + v105 * v96 + -0.2 * (v105 * v94) + v106 + v106
-            v108 = tl.cast(v8, tl.float32) * v101 * (1.0 / (1.0 + v91)) + tl.where(v93, 0.0, v107)
-            v109 = v108 * v90
-            row_sum_2 = row_sum_2 + tl.where(wanted, v100, 0.0)
-            row_sum_3 = row_sum_3 + tl.where(wanted, v102, 0.0)
-            row_sum_4 = row_sum_4 + tl.where(wanted, v109, 0.0)
-        v110 = tl.cast(tl.sum(row_sum_2, 1, keep_dims=True), tl.float64)
-        v111 = tl.cast(tl.sum(row_sum_3, 1, keep_dims=True), tl.float64)
-        v112 = tl.cast(tl.sum(row_sum_4, 1, keep_dims=True), tl.float64)
-        integrand = rate * ((v49 + v110 + v62) / p_x)  # the incoming form
-        v113 = v6 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
-        v114 = v21 * v111 + v5 * tl.where(v51, lib.wide(0.0), v21 * v112)
-        v115 = (v114 + v75) * v76
-        v116 = (v77 + m_t * (v115 * normaliser) + v79) * p_x
-        v117 = v4 * (v116 - v82)
-        v118 = v3 * (v116 + v84)
-        v119 = v73 + v115 * v45 + v117 * v83 + v118 * v85
-        v120 = v118 * v67
-        v121 = v69 + v119 + v120
-        v122 = (v68 + v117 * v67 + v119) * v28
-        v123 = v71 + tl.where(v14, lib.wide(0.0), v86 + v119 + v120) * v26
+            v88 = tl.exp(out_5 - tl.cast(peak, tl.float32))
+            v89 = tl.where(v86, 0.0, tl.where(v87, 0.0, v88))
+            v90 = tl.cast(v51, tl.float32) * v89
+            v91 = v90 < 0.0078125
+            v92 = 0.0078125 < v90
+            v93 = tl.where(v92, 0.0078125, v90)
+            v94 = v93 * v93
+            v95 = 0.25 - 0.2 * v93
+            v96 = 0.3333333333333333 - v93 * v95
+            v97 = 0.5 - v93 * v96
+            v98 = tl.cast(gain, tl.float32) * v89 - tl.cast(m_t, tl.float32) * lib.log1p(v90)
+            v99 = tl.where(v91, tl.cast(m_t, tl.float32) * (v94 * v97), v98)
+            v100 = tl.where(v91, 0.0, 1.0)
+            v101 = v100 * v89
+            v102 = tl.cast(m_t, tl.float32) * tl.where(v91, 1.0, 0.0)
+            v103 = -(v102 * v94)
+            v104 = -(v103 * v93)
+            v105 = v102 * v97 * v93
+            v106 = v103 * v96 + v104 * v95 + -0.2 * (v104 * v93) + v105 + v105
+            v107 = tl.cast(v8, tl.float32) * v100 * (1.0 / (1.0 + v90)) + tl.where(v92, 0.0, v106)
+            v108 = v107 * v89
+            row_sum_2 = row_sum_2 + tl.where(wanted, v99, 0.0)
+            row_sum_3 = row_sum_3 + tl.where(wanted, v101, 0.0)
+            row_sum_4 = row_sum_4 + tl.where(wanted, v108, 0.0)
+        v109 = tl.cast(tl.sum(row_sum_2, 1, keep_dims=True), tl.float64)
+        v110 = tl.cast(tl.sum(row_sum_3, 1, keep_dims=True), tl.float64)
+        v111 = tl.cast(tl.sum(row_sum_4, 1, keep_dims=True), tl.float64)
+        integrand = rate * ((v48 + v109 + v61) / p_x)  # the incoming form
+        v112 = v6 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
+        v113 = v20 * v110 + v5 * tl.where(v50, lib.wide(0.0), v20 * v111)
+        v114 = (v113 + v74) * v75
+        v115 = (v76 + m_t * (v114 * normaliser) + v78) * p_x
+        v116 = v4 * (v115 - v81)
+        v117 = v3 * (v115 + v83)
+        v118 = v72 + v114 * v44 + v116 * v82 + v117 * v84
+        v119 = v117 * v66
+        v120 = v68 + v118 + v119
+        v121 = (v67 + v116 * v66 + v118) * v27
+        v122 = v70 + tl.where(v13, lib.wide(0.0), v85 + v118 + v119) * v25
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
             entry = start * 50257 // 8 * 8 + column
@@ -353,33 +351,33 @@ def loss(
             in_columns = (0 <= column) & (column < 50257)
             whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
-            v124 = column == tl.cast(xt_2, tl.int32)
-            v125 = column == tl.cast(x0_2, tl.int32)
+            v123 = column == tl.cast(xt_2, tl.int32)
+            v124 = column == tl.cast(x0_2, tl.int32)
             out_6 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v126 = tl.exp(out_6 - tl.cast(peak, tl.float32))
-            v127 = tl.where(v125, 0.0, tl.where(v124, 0.0, v126))
-            v128 = tl.cast(v52, tl.float32) * v127
-            v129 = v128 < 0.0078125
-            v130 = tl.where(v129, 0.0, 1.0)
-            v131 = 0.0078125 < v128
-            v132 = tl.cast(m_t, tl.float32) * tl.where(v129, 1.0, 0.0)
-            v133 = tl.where(v131, 0.0078125, v128)
-            v134 = v133 * v133
-            v135 = -(v132 * v134)
-            v136 = 0.25 - 0.2 * v133
-            v137 = 0.3333333333333333 - v133 * v136
-            v138 = -(v135 * v133)
-            v139 = 0.5 - v133 * v137
-            v140 = v132 * v139 * v133
-            v141 = v135 * v137 + v138 * v136 + -0.2 * (v138 * v133) + v140 + v140
-            v142 = tl.cast(v8, tl.float32) * v130 * (1.0 / (1.0 + v128)) + tl.where(v131, 0.0, v141)
-            v143 = tl.cast(gain, tl.float32) * v130 + tl.cast(v52, tl.float32) * v142
-            v144 = tl.cast(v21, tl.float32) * (tl.where(v124, 0.0, tl.where(v125, 0.0, v143)) * v126)
-            v145 = tl.cast(v121, tl.float32) * (tl.where(v124, 0.0, tl.where(v125, 0.0, 1.0)) * v126)
-            v146 = v144 + v145 + tl.where(v124, tl.cast(v122, tl.float32), 0.0)
-            v147 = v146 + tl.where(v125, tl.cast(v123, tl.float32), 0.0)
-            lib.store_columns(gradient_ptr + entry, tl.where(live, v147, 0.0), in_columns, whole)
-        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, tl.where(live, v113, lib.wide(0.0)), float("nan")), 0.0)), True)
+            v125 = tl.exp(out_6 - tl.cast(peak, tl.float32))
+            v126 = tl.where(v124, 0.0, tl.where(v123, 0.0, v125))
+            v127 = tl.cast(v51, tl.float32) * v126
+            v128 = v127 < 0.0078125
+            v129 = tl.where(v128, 0.0, 1.0)
+            v130 = 0.0078125 < v127
+            v131 = tl.cast(m_t, tl.float32) * tl.where(v128, 1.0, 0.0)
+            v132 = tl.where(v130, 0.0078125, v127)
+            v133 = v132 * v132
+            v134 = -(v131 * v133)
+            v135 = 0.25 - 0.2 * v132
+            v136 = 0.3333333333333333 - v132 * v135
+            v137 = -(v134 * v132)
+            v138 = 0.5 - v132 * v136
+            v139 = v131 * v138 * v132
+            v140 = v134 * v136 + v137 * v135 + -0.2 * (v137 * v132) + v139 + v139
+            v141 = tl.cast(v8, tl.float32) * v129 * (1.0 / (1.0 + v127)) + tl.where(v130, 0.0, v140)
+            v142 = tl.cast(gain, tl.float32) * v129 + tl.cast(v51, tl.float32) * v141
+            v143 = tl.cast(v20, tl.float32) * (tl.where(v123, 0.0, tl.where(v124, 0.0, v142)) * v125)
+            v144 = tl.cast(v120, tl.float32) * (tl.where(v123, 0.0, tl.where(v124, 0.0, 1.0)) * v125)
+            v145 = v143 + v144 + tl.where(v123, tl.cast(v121, tl.float32), 0.0)
+            v146 = v145 + tl.where(v124, tl.cast(v122, tl.float32), 0.0)
+            lib.store_columns(gradient_ptr + entry, tl.where(live, v146, 0.0), in_columns, whole)
+        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, tl.where(live, v112, lib.wide(0.0)), float("nan")), 0.0)), True)
     else:
         lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, lib.wide(0.0), float("nan")), 0.0)), True)
         for block in range(25):
@@ -471,14 +469,13 @@ def step(
     v8 = (0 <= xt) & (xt < 50257)
     v9 = tl.where(v8, tl.full([], 0, tl.int64), tl.full([], 2, tl.int64))
     fault = tl.where(v9 < v1, v1, v9)
-    v10 = fault == 0
-    v11 = lib.uniform(seed, 0, row).to(tl.float64)
-    v12 = lib.uniform(seed, 1, row).to(tl.float64)
-    v13 = v3 * v12
-    v14 = (tl.where(v13 < v6, v7 * v12, lib.wide(50256.0))).to(tl.int64)
-    fresh = tl.where(v5 & (v4 <= v13), tl.full([], -1, tl.int64), v14)  # -1 stands for x0
+    v10 = lib.uniform(seed, 0, row).to(tl.float64)
+    v11 = lib.uniform(seed, 1, row).to(tl.float64)
+    v12 = v3 * v11
+    v13 = (tl.where(v12 < v6, v7 * v11, lib.wide(50256.0))).to(tl.int64)
+    fresh = tl.where(v5 & (v4 <= v12), tl.full([], -1, tl.int64), v13)  # -1 stands for x0
     xt_2 = tl.where(v8, xt, tl.full([], 0, tl.int64))
-    active = (m_t * v11 < gained) & ~(fresh == xt_2)
+    active = (m_t * v10 < gained) & ~(fresh == xt_2)
     fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
     worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
     if worst >= ROWS:
@@ -491,9 +488,9 @@ def step(
     live = inside & sound & active
     skew = (start * 50257 % 8).to(tl.int32)
     if lib.some(live):
-        v15 = lib.uniform(seed, 2, row).to(tl.float64)
-        v16 = gained <= v2 * v11
-        v17 = fresh < 0
+        v14 = lib.uniform(seed, 2, row).to(tl.float64)
+        v15 = gained <= v2 * v10
+        v16 = fresh < 0
         row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
         for block in range(25):
             column = block * 2048 + tl.arange(0, 2048)[None, :]
@@ -514,9 +511,9 @@ def step(
             whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
             wanted = live & in_columns
             out_2 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v18 = tl.exp(out_2 - tl.cast(peak, tl.float32))
-            row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v18, 0.0))
-        found, fraction = lib.search(row_pick, v15)
+            v17 = tl.exp(out_2 - tl.cast(peak, tl.float32))
+            row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v17, 0.0))
+        found, fraction = lib.search(row_pick, v14)
         found_block = tl.maximum(tl.max(found), 0)
         column = found_block * 2048 + tl.arange(0, 2048)[None, :]
         entry = start * 50257 // 8 * 8 + column
@@ -525,12 +522,11 @@ def step(
         whole = (skew <= found_block * 2048) & ((found_block + 1) * 2048 - skew <= 50257)
         wanted = live & in_columns
         out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
-        v19 = tl.exp(out_3 - tl.cast(peak, tl.float32))
-        within, _ = lib.search(tl.where(wanted, v19, 0.0).to(tl.float64), fraction)
+        v18 = tl.exp(out_3 - tl.cast(peak, tl.float32))
+        within, _ = lib.search(tl.where(wanted, v18, 0.0).to(tl.float64), fraction)
         x0 = tl.where(found < 0, -1, found * 2048 + within - skew).to(tl.int64)
-        v20 = tl.where((x0 == xt_2) & v16 | v17 | (x0 < 0), x0, fresh)
-        fault_2 = tl.where(0 <= v20, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
-        v21 = fault_2 == 0
+        v19 = tl.where((x0 == xt_2) & v15 | v16 | (x0 < 0), x0, fresh)
+        fault_2 = tl.where(0 <= v19, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
         fault_rank = tl.where(live, tl.cast(fault_2, tl.int32), 0)
         worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
         if worst >= ROWS:
@@ -540,6 +536,6 @@ def step(
                 lib.quote(faults_ptr + 4, s_ptr, 1)
                 lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
         sound = sound & (fault_rank == 0)
-        lib.store(xs_ptr + row, tl.where(sound, tl.where(live, v20, xt), 0), inside)
+        lib.store(xs_ptr + row, tl.where(sound, tl.where(live, v19, xt), 0), inside)
     else:
         lib.store(xs_ptr + row, tl.where(sound, xt, 0), inside)

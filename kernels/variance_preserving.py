@@ -61,7 +61,6 @@ def corrupt(
     v4 = tl.where(tl.abs(v3) < float("inf"), tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
     v5 = tl.where(tl.abs(x0) < float("inf"), v4, tl.full([], 2, tl.int64))
     fault = tl.where(v5 < v1, v1, v5)
-    v6 = fault == 0
     fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
     worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
     if worst >= ROWS:
@@ -150,15 +149,14 @@ def loss(
     v5 = tl.where(tl.abs(xt) < float("inf"), tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
     v6 = tl.where(tl.abs(x0) < float("inf"), v5, tl.full([], 2, tl.int64))
     fault = tl.where(v6 < v1, v1, v6)
-    v7 = fault == 0
     out = tl.load(out_ptr + row, mask=inside, other=0)
     noise = tl.cast(v2, tl.float32) * (xt - tl.cast(alpha_t, tl.float32) * x0)
-    v8 = out - noise
-    v9 = tl.cast(metric, tl.float32) * v8
-    integrand = 0.5 * (v9 * v9)  # e.D.e / 2, with e the error in the score
-    v10 = tl.cast(v3, tl.float32) * tl.where(integrand < 0.0, 0.0, integrand)
-    v11 = tl.cast(v4, tl.float32) * v8
-    v12 = tl.cast(metric, tl.float32) * (v11 + v11)
+    v7 = out - noise
+    v8 = tl.cast(metric, tl.float32) * v7
+    integrand = 0.5 * (v8 * v8)  # e.D.e / 2, with e the error in the score
+    v9 = tl.cast(v3, tl.float32) * tl.where(integrand < 0.0, 0.0, integrand)
+    v10 = tl.cast(v4, tl.float32) * v7
+    v11 = tl.cast(metric, tl.float32) * (v10 + v10)
     fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
     worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
     if worst >= ROWS:
@@ -168,8 +166,8 @@ def loss(
             lib.quote(faults_ptr + 4, x0_ptr + culprit, 1)
             lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
     sound = (fault_rank == 0)
-    lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, v10, float("nan")), 0.0)), True)
-    lib.store(gradient_ptr + row, tl.where(sound, v12, float("nan")), inside)
+    lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, v9, float("nan")), 0.0)), True)
+    lib.store(gradient_ptr + row, tl.where(sound, v11, float("nan")), inside)
 
 
 @triton.jit
@@ -250,7 +248,6 @@ def step(
     v5 = tl.where(tl.abs(v4) < float("inf"), tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
     v6 = tl.where(tl.abs(xt) < float("inf"), v5, tl.full([], 2, tl.int64))
     fault = tl.where(v6 < v1, v1, v6)
-    v7 = fault == 0
     fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
     worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
     if worst >= ROWS:

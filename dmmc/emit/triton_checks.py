@@ -31,7 +31,8 @@ class Rule(NamedTuple):
 class RankedChecks:
     """`kernel` has at most two checks, one for before its column loops and one for after: that a rank is 0.
 
-    A row's rank is that of its first failed check, and the earlier a check the higher its rank.
+    A row's rank is that of its first failed check, and the earlier a check the higher its rank. `ranks` gives the
+    rank that each of the two conditions tests.
     """
 
     def __init__(self, kernel: Kernel) -> None:
@@ -40,11 +41,8 @@ class RankedChecks:
         self.rules = tuple(map(self._rule, kernel.checks))
         ranked = [(len(kernel.checks) - number, check.holds) for number, check in enumerate(kernel.checks)]
         ranks = [_highest([pair for pair in ranked if needs_columns(pair[1]) == late]) for late in (False, True)]
-        self._ranks = {fn.equal(rank, 0): rank for rank in ranks}
-        self.kernel = replace(kernel, checks=tuple(Check(holds, "", "") for holds in self._ranks))
-
-    def rank_in(self, condition: Node) -> Node:
-        return self._ranks[condition]
+        self.ranks = {fn.equal(rank, 0): rank for rank in ranks}
+        self.kernel = replace(kernel, checks=tuple(Check(holds, "", "") for holds in self.ranks))
 
     def _rule(self, check: Check) -> Rule:
         buffer = self._inputs.get(check.subject)

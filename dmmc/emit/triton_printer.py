@@ -11,6 +11,7 @@ start at the aligned entry before the row, and all but the first and the last ar
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 from dmmc.emit.printer import Printer, Variant, offset
@@ -34,8 +35,9 @@ class TritonPrinter(Printer):
         super().__init__(replace(variant, kernel=self.checks.kernel))
         self._taken.update(_OWN_NAMES)
         plan = self.plan
-        per_row = [node for node in ordered(plan.roots()) if node.level >= Level.ROW]
-        used = operands(per_row, plan.roots())
+        roots = [self.checks.ranks.get(root, root) for root in plan.roots()]
+        per_row = [node for node in ordered(roots) if node.level >= Level.ROW]
+        used = operands(per_row, roots)
         # The seed is read where it is used: a float64 table cannot hold it.
         self._direct = [
             n
@@ -62,6 +64,10 @@ class TritonPrinter(Printer):
     def _is_pairs(self, buffer: Buffer) -> bool:
         """Whether a tile's rows are moved as one stretch of memory and split, rather than as two strided ones."""
         return buffer.level == Level.ROW and buffer.width == 2 and not self.plan.loops
+
+    def define(self, nodes: Sequence[Node]) -> None:
+        # A report is made from the rank itself.
+        super().define([node for node in nodes if node not in self.checks.ranks])
 
     def literal(self, number: str, dtype: str, bare: bool) -> str:
         # Triton would round a plain constant to float32.
@@ -182,7 +188,7 @@ class TritonPrinter(Printer):
         """Puts the tile's first failure on record. `sound` then tells the rows that have had none."""
         if condition.equals(True):
             return
-        rank = self.value(self.checks.rank_in(condition), "int32")
+        rank = self.value(self.checks.ranks[condition], "int32")
         self.line(f"fault_rank = tl.where({rows}, {rank}, 0)")
         self.line("worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))")
         with self.block("if worst >= ROWS:"):
