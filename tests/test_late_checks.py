@@ -140,11 +140,11 @@ def test_an_unseen_upstream_gradient_scales_the_gradient(dtype, factor, late):
     torch.testing.assert_close(gradient(), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("states", [4095])
-def test_rows_of_an_odd_length_are_read_and_written_whole(states):
+def test_rows_of_an_odd_length_are_read_and_written_whole():
     """Eight rows have every alignment. Each has its likely state at an end, or where blocks meet."""
+    states = 3 * 2048 - 1
     model = dmmc.compile(processes.masking(states), backend="triton")
-    x0 = on_device([[0, states - 2, 2047, 0, 2044, states - 2, 2048, 1]])
+    x0 = on_device([[0, states - 2, 2047, 0, 4092, states - 2, 2048, 1]])
     xt, out = torch.full_like(x0, states - 1), torch.randn(1, 8, states, device=DEVICE, requires_grad=True)
     found = model.loss(lambda x, t: out, x0, t=0.5, xt=xt)
     expected = torch.nn.functional.cross_entropy(out[0, :, :-1], x0[0]) / 0.5

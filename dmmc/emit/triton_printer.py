@@ -5,13 +5,13 @@ with one column per sample. The main kernel works on a tile of rows; if it has c
 have shape [ROWS, 1] and a column's [ROWS, COLUMNS].
 
 Vector loads must be aligned, and a row of an odd length such as 50,257 is not. Its blocks are then `skewed`: they
-start at the aligned entry before the row, and all but the first and the last are `whole`.
+start at the aligned entry before the row, and all but those at the ends are `whole`.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from dmmc.emit.printer import Printer, Variant, offset
@@ -54,7 +54,8 @@ class TritonPrinter(Printer):
         self.main_buffers += [output.buffer for output in plan.outputs]
 
         self.tile = tile_of(plan, len(self.coefficients))
-        self._skewed = self.kernel.columns % VECTOR != 0 and self.kernel.columns > self.tile.columns > 0
+        self._skewed = self.kernel.columns % VECTOR != 0 and self.kernel.columns > 2 * self.tile.columns > 0
+        self._whole = "whole"  # whether the block at hand is known to lie within its row
         self._blocks = -(-(self.kernel.columns + (VECTOR - 1) * self._skewed) // max(1, self.tile.columns))
 
     def _read_by(self, nodes: list[Node]) -> list[Buffer]:
@@ -99,7 +100,7 @@ class TritonPrinter(Printer):
             mask = ", mask=inside, other=0" if buffer.level > Level.CONSTANT else ""
         text = f"tl.load({address}{mask})"
         if self._skewed and index is COLUMN and (buffer.level, buffer.width) == (Level.ROW, self.kernel.columns):
-            text = f"lib.load_columns({self.pointers[buffer]} + entry, wanted, whole)"
+            text = f"lib.load_columns({self.pointers[buffer]} + entry, wanted, {self._whole})"
         elif self._is_pairs(buffer) and index.op == "literal":
             text = f"lib.load_pairs({self.pointers[buffer]}, start, rows, ROWS)[{index.data}]"
         if self._in_time_kernel and buffer.level == Level.CONSTANT and index.op == "literal":
@@ -180,7 +181,7 @@ class TritonPrinter(Printer):
                 if output in plan.row_outputs():
                     self._store_row(output, [self.value(value) for value in output.idle_values])
                 else:
-                    with self.block(self._column_loop()):
+                    with self._column_loop():
                         self._print_column_index("block", loads=False)
                         self._store_columns(output, "0.0")
 
@@ -227,17 +228,28 @@ class TritonPrinter(Printer):
         else:
             self.line(f"lib.store({pointer} + row * {self.kernel.columns} + column, {text}, inside & in_columns)")
 
-    def _column_loop(self) -> str:
-        return f"for block in range({self._blocks}):"
+    @contextlib.contextmanager
+    def _column_loop(self) -> Iterator[None]:
+        if not self._skewed:
+            with self.block(f"for block in range({self._blocks}):"):
+                yield
+            return
+        # The blocks at the ends get a loop of their own, which leaves the main one free of masks.
+        inner = self.kernel.columns // self.tile.columns - 1
+        with (
+            self.block("for whole in tl.static_range(2):"),
+            self.block(f"for turn in range({inner} if whole else {self._blocks - inner}):"),
+        ):
+            self.line(f"block = turn + 1 if whole else turn + {inner} * tl.minimum(turn, 1)")
+            yield
 
     def _print_column_index(self, block: str, loads: bool = True) -> None:
         columns, size = self.kernel.columns, self.tile.columns
         self.line(f"column = {block} * {size} + tl.arange(0, {size})[None, :]")
         if self._skewed:
-            self.line(f"entry = start * {columns} // {VECTOR} * {VECTOR} + column")
+            self.line(f"entry = start * {columns} // {VECTOR} * {VECTOR} + {block} * {size}")
             self.line("column -= skew")
-            self.line(f"in_columns = (0 <= column) & (column < {columns})")
-            self.line(f"whole = (skew <= {block} * {size}) & (({block} + 1) * {size} - skew <= {columns})")
+            self.line(f"in_columns = lib.within(column, {columns}, {self._whole})")
         else:
             self.line(f"in_columns = column < {columns}")
         if loads:
@@ -252,7 +264,7 @@ class TritonPrinter(Printer):
         for node, name in names.items():
             width, dtype = (blocks, "float64") if node.op == "pick" else (self.tile.columns, work)
             self.line(f"{name} = tl.full([ROWS, {width}], {neutral[node.op]}, {_type(dtype)})")
-        with self.block(self._column_loop()):
+        with self._column_loop():
             self._print_column_index("block")
             self.define(column_nodes(loop.roots()))
             for node, name in names.items():
@@ -275,13 +287,14 @@ class TritonPrinter(Printer):
     def _finish_pick(self, node: Node, sums: str) -> None:
         """Finds the block from the blocks' sums, then the column within it."""
         self.line(f"found, fraction = lib.search({sums}, {self.value(node.args[1], 'float64')})")
-        if self._skewed:  # the tile is one row, and `whole` must be a scalar
+        self._whole = "False"
+        if self._skewed:  # the tile is one row, and its first entry must be a scalar
             self.line("found_block = tl.maximum(tl.max(found), 0)")
         self._print_column_index("found_block" if self._skewed else "tl.maximum(found, 0)")
         self.texts = self.texts.new_child()
         self.define(column_nodes([node.args[0]]))
         weights = f"tl.where(wanted, {self.value(node.args[0])}, 0.0).to(tl.float64)"
-        self.texts = self.texts.parents
+        self.texts, self._whole = self.texts.parents, "whole"
         self.line(f"within, _ = lib.search({weights}, fraction)")
         picked = f"found * {self.tile.columns} + within{' - skew' * self._skewed}"
         self.bind(node, f"tl.where(found < 0, -1, {picked}).to(tl.int64)")

@@ -9,6 +9,7 @@ from dmmc.ir.schedule import Schedule, at_level
 
 # The half-precision entries in the widest load, which has 16 bytes.
 VECTOR = 8
+_MOST_COLUMNS = 2048
 
 
 class Tile(NamedTuple):
@@ -49,7 +50,9 @@ def tile_of(plan: Schedule, coefficients: int) -> Tile:
     """The more values a row needs, the fewer entries a thread takes, so that they all stay in registers."""
     if plan.loops:
         light = len(plan.row) + len(plan.setup) + 4 * coefficients + sum(len(loop.after) for loop in plan.loops) < 110
-        columns = min(power_of_two(plan.kernel.columns), 8 * 32 * VECTOR)  # a vector for each thread of 8 warps
-        return Tile(max(1, min(128, 512 // columns)), columns, 8 if columns > 1024 else 4, 128 if light else 255)
+        columns = min(power_of_two(plan.kernel.columns), _MOST_COLUMNS)
+        # Every thread holds its row's own values, so fewer threads with more columns each need fewer registers in all.
+        warps = 8 if columns == _MOST_COLUMNS and not light else 4
+        return Tile(max(1, min(128, 512 // columns)), columns, warps, 128 if light and columns <= 512 else 255)
     values = (len(at_level(plan.roots(), Level.ROW)) + 2 * coefficients) * (2 if plan.kernel.wide_rows else 1)
     return Tile(1024 if values < 48 else 512 if values < 128 else 128, 0, 4, 128 if values < 48 else 255)

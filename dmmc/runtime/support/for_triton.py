@@ -111,21 +111,21 @@ def store_pairs(values_ptr, start, rows, ROWS: tl.constexpr, first, second):
 
 
 @triton.jit
-def load_columns(address, mask, whole):
-    """A mask that may change within a vector makes every load a scalar one, so a `whole` block goes without."""
-    if whole:  # noqa: SIM108, since Triton would make both loads
-        values = tl.load(address)
-    else:
-        values = tl.load(address, mask=mask, other=0)
-    return values
+def within(column, columns: tl.constexpr, whole: tl.constexpr):
+    return tl.full(column.shape, 1, tl.int1) if whole else (column >= 0) & (column < columns)
 
 
 @triton.jit
-def store_columns(address, value, mask, whole):
-    if whole:
-        store(address, value, None)
-    else:
-        store(address, value, mask)
+def load_columns(first, mask, whole: tl.constexpr):
+    """A mask that may change within a vector makes every load a scalar one, so a `whole` block goes without."""
+    address = first + tl.arange(0, mask.shape[1])[None, :]
+    return tl.load(address) if whole else tl.load(address, mask=mask, other=0)
+
+
+@triton.jit
+def store_columns(first, value, mask, whole: tl.constexpr):
+    address = first + tl.arange(0, mask.shape[1])[None, :]
+    store(address, value, None if whole else mask)
 
 
 @triton.jit
