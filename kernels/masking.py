@@ -163,59 +163,63 @@ def loss(
     if lib.some(live):
         out = tl.load(out_ptr + row * 50257 + x0_2, mask=inside, other=0).to(tl.float64)
         row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            entry = start * 50257 // 8 * 8 + column
-            column -= skew
-            in_columns = (0 <= column) & (column < 50257)
-            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
-            wanted = live & in_columns
-            v12 = column == 50256
-            out_2 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v13 = tl.where(v12, float("-inf"), out_2)
-            row_peak = tl.maximum(row_peak, tl.where(wanted, v13, float("-inf")))
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                v12 = column == 50256
+                out_2 = lib.load_columns(out_ptr + entry, wanted, whole)
+                v13 = tl.where(v12, float("-inf"), out_2)
+                row_peak = tl.maximum(row_peak, tl.where(wanted, v13, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
         row_sum = tl.full([ROWS, 2048], 0.0, tl.float32)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            entry = start * 50257 // 8 * 8 + column
-            column -= skew
-            in_columns = (0 <= column) & (column < 50257)
-            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
-            wanted = live & in_columns
-            v14 = column == 50256
-            out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v15 = tl.where(v14, float("-inf"), out_3)
-            v16 = tl.exp(v15 - tl.cast(peak, tl.float32))
-            row_sum = row_sum + tl.where(wanted, v16, 0.0)
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                v14 = column == 50256
+                out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
+                v15 = tl.where(v14, float("-inf"), out_3)
+                v16 = tl.exp(v15 - tl.cast(peak, tl.float32))
+                row_sum = row_sum + tl.where(wanted, v16, 0.0)
         normaliser = tl.cast(tl.sum(row_sum, 1, keep_dims=True), tl.float64)
         integrand = v2 * (peak + tl.log(normaliser) - out)  # the incoming form
         v17 = v3 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
         v18 = v5 * (1.0 / normaliser)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            entry = start * 50257 // 8 * 8 + column
-            column -= skew
-            in_columns = (0 <= column) & (column < 50257)
-            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
-            wanted = live & in_columns
-            v19 = tl.where(column == tl.cast(x0_2, tl.int32), tl.cast(v4, tl.float32), 0.0)
-            v20 = column == 50256
-            out_4 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v21 = tl.where(v20, float("-inf"), out_4)
-            v22 = tl.exp(v21 - tl.cast(peak, tl.float32))
-            v23 = v19 + tl.cast(v18, tl.float32) * tl.where(v20, 0.0, v22)
-            lib.store_columns(gradient_ptr + entry, tl.where(live, v23, 0.0), in_columns, whole)
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                v19 = tl.where(column == tl.cast(x0_2, tl.int32), tl.cast(v4, tl.float32), 0.0)
+                v20 = column == 50256
+                out_4 = lib.load_columns(out_ptr + entry, wanted, whole)
+                v21 = tl.where(v20, float("-inf"), out_4)
+                v22 = tl.exp(v21 - tl.cast(peak, tl.float32))
+                v23 = v19 + tl.cast(v18, tl.float32) * tl.where(v20, 0.0, v22)
+                lib.store_columns(gradient_ptr + entry, tl.where(live, v23, 0.0), in_columns, whole)
         lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, tl.where(live, v17, lib.wide(0.0)), float("nan")), 0.0)), True)
     else:
         lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, lib.wide(0.0), float("nan")), 0.0)), True)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            entry = start * 50257 // 8 * 8 + column
-            column -= skew
-            in_columns = (0 <= column) & (column < 50257)
-            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
-            lib.store_columns(gradient_ptr + entry, 0.0, in_columns, whole)
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                lib.store_columns(gradient_ptr + entry, 0.0, in_columns, whole)
 
 
 @triton.jit
@@ -304,38 +308,39 @@ def step(
         v10 = fresh < 0
         v11 = lib.uniform(seed, 2, row).to(tl.float64)
         row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            entry = start * 50257 // 8 * 8 + column
-            column -= skew
-            in_columns = (0 <= column) & (column < 50257)
-            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
-            wanted = live & in_columns
-            out = lib.load_columns(out_ptr + entry, wanted, whole)
-            v12 = tl.where(column == 50256, float("-inf"), out)
-            row_peak = tl.maximum(row_peak, tl.where(wanted, v12, float("-inf")))
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                out = lib.load_columns(out_ptr + entry, wanted, whole)
+                v12 = tl.where(column == 50256, float("-inf"), out)
+                row_peak = tl.maximum(row_peak, tl.where(wanted, v12, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
-        row_pick = tl.full([ROWS, 512], 0.0, tl.float64)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            entry = start * 50257 // 8 * 8 + column
-            column -= skew
-            in_columns = (0 <= column) & (column < 50257)
-            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
-            wanted = live & in_columns
-            out_2 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v13 = tl.where(column == 50256, float("-inf"), out_2)
-            v14 = tl.exp(v13 - tl.cast(peak, tl.float32))
-            row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v14, 0.0))
+        row_pick = tl.full([ROWS, 256], 0.0, tl.float64)
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                out_2 = lib.load_columns(out_ptr + entry, wanted, whole)
+                v13 = tl.where(column == 50256, float("-inf"), out_2)
+                v14 = tl.exp(v13 - tl.cast(peak, tl.float32))
+                row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v14, 0.0))
         found, fraction = lib.search(row_pick, v11)
         found_block = tl.maximum(tl.max(found), 0)
         column = found_block * 2048 + tl.arange(0, 2048)[None, :]
-        entry = start * 50257 // 8 * 8 + column
+        entry = start * 50257 // 8 * 8 + found_block * 2048
         column -= skew
-        in_columns = (0 <= column) & (column < 50257)
-        whole = (skew <= found_block * 2048) & ((found_block + 1) * 2048 - skew <= 50257)
+        in_columns = lib.within(column, 50257, False)
         wanted = live & in_columns
-        out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
+        out_3 = lib.load_columns(out_ptr + entry, wanted, False)
         v15 = tl.where(column == 50256, float("-inf"), out_3)
         v16 = tl.exp(v15 - tl.cast(peak, tl.float32))
         within, _ = lib.search(tl.where(wanted, v16, 0.0).to(tl.float64), fraction)

@@ -206,15 +206,16 @@ def loss(
         v22 = 1.0 / v17
         v23 = v20 * v15
         row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            entry = start * 50257 // 8 * 8 + column
-            column -= skew
-            in_columns = (0 <= column) & (column < 50257)
-            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
-            wanted = live & in_columns
-            out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
-            row_peak = tl.maximum(row_peak, tl.where(wanted, out_3, float("-inf")))
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
+                row_peak = tl.maximum(row_peak, tl.where(wanted, out_3, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
         v24 = out - peak
         v25 = tl.exp(v24)
@@ -223,19 +224,20 @@ def loss(
         v28 = v27 + v26
         v29 = alpha_t * v26
         row_sum = tl.full([ROWS, 2048], 0.0, tl.float32)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            entry = start * 50257 // 8 * 8 + column
-            column -= skew
-            in_columns = (0 <= column) & (column < 50257)
-            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
-            wanted = live & in_columns
-            v30 = column == tl.cast(x0_2, tl.int32)
-            v31 = column == tl.cast(xt_2, tl.int32)
-            out_4 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v32 = tl.exp(out_4 - tl.cast(peak, tl.float32))
-            v33 = tl.where(v30, 0.0, tl.where(v31, 0.0, v32))
-            row_sum = row_sum + tl.where(wanted, v33, 0.0)
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                v30 = column == tl.cast(x0_2, tl.int32)
+                v31 = column == tl.cast(xt_2, tl.int32)
+                out_4 = lib.load_columns(out_ptr + entry, wanted, whole)
+                v32 = tl.exp(out_4 - tl.cast(peak, tl.float32))
+                v33 = tl.where(v30, 0.0, tl.where(v31, 0.0, v32))
+                row_sum = row_sum + tl.where(wanted, v33, 0.0)
         v34 = tl.cast(tl.sum(row_sum, 1, keep_dims=True), tl.float64)
         normaliser = v28 + v34
         v35 = (v26 + v34) / normaliser
@@ -295,40 +297,41 @@ def loss(
         row_sum_2 = tl.full([ROWS, 2048], 0.0, tl.float32)
         row_sum_3 = tl.full([ROWS, 2048], 0.0, tl.float32)
         row_sum_4 = tl.full([ROWS, 2048], 0.0, tl.float32)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            entry = start * 50257 // 8 * 8 + column
-            column -= skew
-            in_columns = (0 <= column) & (column < 50257)
-            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
-            wanted = live & in_columns
-            v86 = column == tl.cast(x0_2, tl.int32)
-            v87 = column == tl.cast(xt_2, tl.int32)
-            out_5 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v88 = tl.exp(out_5 - tl.cast(peak, tl.float32))
-            v89 = tl.where(v86, 0.0, tl.where(v87, 0.0, v88))
-            v90 = tl.cast(v51, tl.float32) * v89
-            v91 = v90 < 0.0078125
-            v92 = 0.0078125 < v90
-            v93 = tl.where(v92, 0.0078125, v90)
-            v94 = v93 * v93
-            v95 = 0.25 - 0.2 * v93
-            v96 = 0.3333333333333333 - v93 * v95
-            v97 = 0.5 - v93 * v96
-            v98 = tl.cast(gain, tl.float32) * v89 - tl.cast(m_t, tl.float32) * lib.log1p(v90)
-            v99 = tl.where(v91, tl.cast(m_t, tl.float32) * (v94 * v97), v98)
-            v100 = tl.where(v91, 0.0, 1.0)
-            v101 = v100 * v89
-            v102 = tl.cast(m_t, tl.float32) * tl.where(v91, 1.0, 0.0)
-            v103 = -(v102 * v94)
-            v104 = -(v103 * v93)
-            v105 = v102 * v97 * v93
-            v106 = v103 * v96 + v104 * v95 + -0.2 * (v104 * v93) + v105 + v105
-            v107 = tl.cast(v8, tl.float32) * v100 * (1.0 / (1.0 + v90)) + tl.where(v92, 0.0, v106)
-            v108 = v107 * v89
-            row_sum_2 = row_sum_2 + tl.where(wanted, v99, 0.0)
-            row_sum_3 = row_sum_3 + tl.where(wanted, v101, 0.0)
-            row_sum_4 = row_sum_4 + tl.where(wanted, v108, 0.0)
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                v86 = column == tl.cast(x0_2, tl.int32)
+                v87 = column == tl.cast(xt_2, tl.int32)
+                out_5 = lib.load_columns(out_ptr + entry, wanted, whole)
+                v88 = tl.exp(out_5 - tl.cast(peak, tl.float32))
+                v89 = tl.where(v86, 0.0, tl.where(v87, 0.0, v88))
+                v90 = tl.cast(v51, tl.float32) * v89
+                v91 = v90 < 0.0078125
+                v92 = 0.0078125 < v90
+                v93 = tl.where(v92, 0.0078125, v90)
+                v94 = v93 * v93
+                v95 = 0.25 - 0.2 * v93
+                v96 = 0.3333333333333333 - v93 * v95
+                v97 = 0.5 - v93 * v96
+                v98 = tl.cast(gain, tl.float32) * v89 - tl.cast(m_t, tl.float32) * lib.log1p(v90)
+                v99 = tl.where(v91, tl.cast(m_t, tl.float32) * (v94 * v97), v98)
+                v100 = tl.where(v91, 0.0, 1.0)
+                v101 = v100 * v89
+                v102 = tl.cast(m_t, tl.float32) * tl.where(v91, 1.0, 0.0)
+                v103 = -(v102 * v94)
+                v104 = -(v103 * v93)
+                v105 = v102 * v97 * v93
+                v106 = v103 * v96 + v104 * v95 + -0.2 * (v104 * v93) + v105 + v105
+                v107 = tl.cast(v8, tl.float32) * v100 * (1.0 / (1.0 + v90)) + tl.where(v92, 0.0, v106)
+                v108 = v107 * v89
+                row_sum_2 = row_sum_2 + tl.where(wanted, v99, 0.0)
+                row_sum_3 = row_sum_3 + tl.where(wanted, v101, 0.0)
+                row_sum_4 = row_sum_4 + tl.where(wanted, v108, 0.0)
         v109 = tl.cast(tl.sum(row_sum_2, 1, keep_dims=True), tl.float64)
         v110 = tl.cast(tl.sum(row_sum_3, 1, keep_dims=True), tl.float64)
         v111 = tl.cast(tl.sum(row_sum_4, 1, keep_dims=True), tl.float64)
@@ -344,49 +347,51 @@ def loss(
         v120 = v68 + v118 + v119
         v121 = (v67 + v116 * v66 + v118) * v27
         v122 = v70 + tl.where(v13, lib.wide(0.0), v85 + v118 + v119) * v25
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            entry = start * 50257 // 8 * 8 + column
-            column -= skew
-            in_columns = (0 <= column) & (column < 50257)
-            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
-            wanted = live & in_columns
-            v123 = column == tl.cast(xt_2, tl.int32)
-            v124 = column == tl.cast(x0_2, tl.int32)
-            out_6 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v125 = tl.exp(out_6 - tl.cast(peak, tl.float32))
-            v126 = tl.where(v124, 0.0, tl.where(v123, 0.0, v125))
-            v127 = tl.cast(v51, tl.float32) * v126
-            v128 = v127 < 0.0078125
-            v129 = tl.where(v128, 0.0, 1.0)
-            v130 = 0.0078125 < v127
-            v131 = tl.cast(m_t, tl.float32) * tl.where(v128, 1.0, 0.0)
-            v132 = tl.where(v130, 0.0078125, v127)
-            v133 = v132 * v132
-            v134 = -(v131 * v133)
-            v135 = 0.25 - 0.2 * v132
-            v136 = 0.3333333333333333 - v132 * v135
-            v137 = -(v134 * v132)
-            v138 = 0.5 - v132 * v136
-            v139 = v131 * v138 * v132
-            v140 = v134 * v136 + v137 * v135 + -0.2 * (v137 * v132) + v139 + v139
-            v141 = tl.cast(v8, tl.float32) * v129 * (1.0 / (1.0 + v127)) + tl.where(v130, 0.0, v140)
-            v142 = tl.cast(gain, tl.float32) * v129 + tl.cast(v51, tl.float32) * v141
-            v143 = tl.cast(v20, tl.float32) * (tl.where(v123, 0.0, tl.where(v124, 0.0, v142)) * v125)
-            v144 = tl.cast(v120, tl.float32) * (tl.where(v123, 0.0, tl.where(v124, 0.0, 1.0)) * v125)
-            v145 = v143 + v144 + tl.where(v123, tl.cast(v121, tl.float32), 0.0)
-            v146 = v145 + tl.where(v124, tl.cast(v122, tl.float32), 0.0)
-            lib.store_columns(gradient_ptr + entry, tl.where(live, v146, 0.0), in_columns, whole)
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                v123 = column == tl.cast(xt_2, tl.int32)
+                v124 = column == tl.cast(x0_2, tl.int32)
+                out_6 = lib.load_columns(out_ptr + entry, wanted, whole)
+                v125 = tl.exp(out_6 - tl.cast(peak, tl.float32))
+                v126 = tl.where(v124, 0.0, tl.where(v123, 0.0, v125))
+                v127 = tl.cast(v51, tl.float32) * v126
+                v128 = v127 < 0.0078125
+                v129 = tl.where(v128, 0.0, 1.0)
+                v130 = 0.0078125 < v127
+                v131 = tl.cast(m_t, tl.float32) * tl.where(v128, 1.0, 0.0)
+                v132 = tl.where(v130, 0.0078125, v127)
+                v133 = v132 * v132
+                v134 = -(v131 * v133)
+                v135 = 0.25 - 0.2 * v132
+                v136 = 0.3333333333333333 - v132 * v135
+                v137 = -(v134 * v132)
+                v138 = 0.5 - v132 * v136
+                v139 = v131 * v138 * v132
+                v140 = v134 * v136 + v137 * v135 + -0.2 * (v137 * v132) + v139 + v139
+                v141 = tl.cast(v8, tl.float32) * v129 * (1.0 / (1.0 + v127)) + tl.where(v130, 0.0, v140)
+                v142 = tl.cast(gain, tl.float32) * v129 + tl.cast(v51, tl.float32) * v141
+                v143 = tl.cast(v20, tl.float32) * (tl.where(v123, 0.0, tl.where(v124, 0.0, v142)) * v125)
+                v144 = tl.cast(v120, tl.float32) * (tl.where(v123, 0.0, tl.where(v124, 0.0, 1.0)) * v125)
+                v145 = v143 + v144 + tl.where(v123, tl.cast(v121, tl.float32), 0.0)
+                v146 = v145 + tl.where(v124, tl.cast(v122, tl.float32), 0.0)
+                lib.store_columns(gradient_ptr + entry, tl.where(live, v146, 0.0), in_columns, whole)
         lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, tl.where(live, v112, lib.wide(0.0)), float("nan")), 0.0)), True)
     else:
         lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, lib.wide(0.0), float("nan")), 0.0)), True)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            entry = start * 50257 // 8 * 8 + column
-            column -= skew
-            in_columns = (0 <= column) & (column < 50257)
-            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
-            lib.store_columns(gradient_ptr + entry, 0.0, in_columns, whole)
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                lib.store_columns(gradient_ptr + entry, 0.0, in_columns, whole)
 
 
 @triton.jit
@@ -492,36 +497,37 @@ def step(
         v15 = gained <= v2 * v10
         v16 = fresh < 0
         row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            entry = start * 50257 // 8 * 8 + column
-            column -= skew
-            in_columns = (0 <= column) & (column < 50257)
-            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
-            wanted = live & in_columns
-            out = lib.load_columns(out_ptr + entry, wanted, whole)
-            row_peak = tl.maximum(row_peak, tl.where(wanted, out, float("-inf")))
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                out = lib.load_columns(out_ptr + entry, wanted, whole)
+                row_peak = tl.maximum(row_peak, tl.where(wanted, out, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
-        row_pick = tl.full([ROWS, 512], 0.0, tl.float64)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            entry = start * 50257 // 8 * 8 + column
-            column -= skew
-            in_columns = (0 <= column) & (column < 50257)
-            whole = (skew <= block * 2048) & ((block + 1) * 2048 - skew <= 50257)
-            wanted = live & in_columns
-            out_2 = lib.load_columns(out_ptr + entry, wanted, whole)
-            v17 = tl.exp(out_2 - tl.cast(peak, tl.float32))
-            row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v17, 0.0))
+        row_pick = tl.full([ROWS, 256], 0.0, tl.float64)
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                out_2 = lib.load_columns(out_ptr + entry, wanted, whole)
+                v17 = tl.exp(out_2 - tl.cast(peak, tl.float32))
+                row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v17, 0.0))
         found, fraction = lib.search(row_pick, v14)
         found_block = tl.maximum(tl.max(found), 0)
         column = found_block * 2048 + tl.arange(0, 2048)[None, :]
-        entry = start * 50257 // 8 * 8 + column
+        entry = start * 50257 // 8 * 8 + found_block * 2048
         column -= skew
-        in_columns = (0 <= column) & (column < 50257)
-        whole = (skew <= found_block * 2048) & ((found_block + 1) * 2048 - skew <= 50257)
+        in_columns = lib.within(column, 50257, False)
         wanted = live & in_columns
-        out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
+        out_3 = lib.load_columns(out_ptr + entry, wanted, False)
         v18 = tl.exp(out_3 - tl.cast(peak, tl.float32))
         within, _ = lib.search(tl.where(wanted, v18, 0.0).to(tl.float64), fraction)
         x0 = tl.where(found < 0, -1, found * 2048 + within - skew).to(tl.int64)
