@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-_MISSING = re.compile(r"No module named '(numba|llvmlite|matplotlib|tqdm|PIL|sklearn|diffusers|transformers)\b")
+_OPTIONAL = "numba|llvmlite|matplotlib|tqdm|PIL|sklearn|diffusers|transformers"
+_MISSING = re.compile(rf"ModuleNotFoundError: .*\b({_OPTIONAL})\b")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -14,7 +14,7 @@ from dmmc.runtime import faults, tracing
 class Observer(Protocol):
     is_open: bool
 
-    def observe(self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None) -> None: ...
+    def take(self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None) -> None: ...
 
 
 class _Copy(NamedTuple):
@@ -47,10 +47,10 @@ class Arrivals:
         """Hands over the batches that have reached the host or, with `wait`, all."""
         while self._copies and (wait or self._copies[0].done is None or self._copies[0].done.query()):
             copy = self._copies.popleft()
-            if copy.done is not None:
+            if wait and copy.done is not None:
                 copy.done.synchronize()
             if copy.is_sound and self._observer.is_open:
-                self._observer.observe(copy.x0, copy.shape, copy.mask)
+                self._observer.take(copy.x0, copy.shape, copy.mask)
 
     def clear(self) -> None:
         self._copies.clear()
@@ -58,7 +58,7 @@ class Arrivals:
     @tracing.untraced
     def _receive(self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None) -> None:
         if not faults.is_late(x0.device):
-            self._observer.observe(x0, shape, mask)
+            self._observer.take(x0, shape, mask)
         elif not faults.is_capturing(x0.device):
             self.deliver(wait=False)
             is_sound = _to_host(faults.log_of(x0.device).record[0] == 0)

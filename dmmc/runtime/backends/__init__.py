@@ -47,13 +47,20 @@ def checked_name(name: str, *others: str) -> str:
     return name
 
 
+def _is_installed(package: str) -> bool:
+    try:
+        return importlib.util.find_spec(package) is not None
+    except ImportError:  # an import hook forbids it
+        return False
+
+
 @functools.cache
 def resolved(name: str, device_type: str) -> str:
     """The back end that `name` stands for. "auto" is the device's fastest, if that is installed."""
     if name != "auto":
         return name
     fastest = {"cpu": "numba", "cuda": "triton"}.get(device_type, "torch")
-    return fastest if importlib.util.find_spec(fastest) else "torch"
+    return fastest if _is_installed(fastest) else "torch"
 
 
 @functools.cache
@@ -61,7 +68,7 @@ def choose(name: str, device_type: str) -> type[Compiled]:
     name = resolved(name, device_type)
     if name == "numba" and device_type != "cpu":
         raise Error(f"backend='numba' runs on the CPU, but the tensors are on {device_type}. Use backend='auto'.")
-    if not importlib.util.find_spec(name):
+    if not _is_installed(name):
         raise Error(f"backend={name!r} needs the {name} package, which is not installed. Use backend='auto'.")
     launcher: type[Compiled] = importlib.import_module(f"{__name__}.on_{name}").Launch
     return launcher
