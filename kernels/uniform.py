@@ -496,12 +496,12 @@ def step(
         v14 = lib.uniform(seed, 2, row).to(tl.float64)
         v15 = gained <= v2 * v10
         v16 = fresh < 0
-        row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
+        row_peak = tl.full([ROWS, 1024], float("-inf"), tl.float32)
         for whole in tl.static_range(2):
-            for turn in range(23 if whole else 2):
-                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
-                column = block * 2048 + tl.arange(0, 2048)[None, :]
-                entry = start * 50257 // 8 * 8 + block * 2048
+            for turn in range(48 if whole else 2):
+                block = turn + 1 if whole else turn + 48 * tl.minimum(turn, 1)
+                column = block * 1024 + tl.arange(0, 1024)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 1024
                 column -= skew
                 in_columns = lib.within(column, 50257, whole)
                 wanted = live & in_columns
@@ -510,10 +510,10 @@ def step(
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
         row_pick = tl.full([ROWS, 256], 0.0, tl.float64)
         for whole in tl.static_range(2):
-            for turn in range(23 if whole else 2):
-                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
-                column = block * 2048 + tl.arange(0, 2048)[None, :]
-                entry = start * 50257 // 8 * 8 + block * 2048
+            for turn in range(48 if whole else 2):
+                block = turn + 1 if whole else turn + 48 * tl.minimum(turn, 1)
+                column = block * 1024 + tl.arange(0, 1024)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 1024
                 column -= skew
                 in_columns = lib.within(column, 50257, whole)
                 wanted = live & in_columns
@@ -522,15 +522,15 @@ def step(
                 row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v17, 0.0))
         found, fraction = lib.search(row_pick, v14)
         found_block = tl.maximum(tl.max(found), 0)
-        column = found_block * 2048 + tl.arange(0, 2048)[None, :]
-        entry = start * 50257 // 8 * 8 + found_block * 2048
+        column = found_block * 1024 + tl.arange(0, 1024)[None, :]
+        entry = start * 50257 // 8 * 8 + found_block * 1024
         column -= skew
         in_columns = lib.within(column, 50257, False)
         wanted = live & in_columns
         out_3 = lib.load_columns(out_ptr + entry, wanted, False)
         v18 = tl.exp(out_3 - tl.cast(peak, tl.float32))
         within, _ = lib.search(tl.where(wanted, v18, 0.0).to(tl.float64), fraction)
-        x0 = tl.where(found < 0, -1, found * 2048 + within - skew).to(tl.int64)
+        x0 = tl.where(found < 0, -1, found * 1024 + within - skew).to(tl.int64)
         v19 = tl.where((x0 == xt_2) & v15 | v16 | (x0 < 0), x0, fresh)
         fault_2 = tl.where(0 <= v19, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
         fault_rank = tl.where(live, tl.cast(fault_2, tl.int32), 0)
