@@ -49,10 +49,10 @@ def power_of_two(at_least: int) -> int:
 def tile_of(plan: Schedule, coefficients: int) -> Tile:
     """The more values a row needs, the fewer entries a thread takes, so that they all stay in registers."""
     if plan.loops:
-        light = len(plan.row) + len(plan.setup) + 4 * coefficients + sum(len(loop.after) for loop in plan.loops) < 110
+        light = len(plan.row) + len(plan.setup) + 4 * coefficients + sum(len(loop.after) for loop in plan.loops) < 100
         # A pick searches its last block in float64.
         picks = any(node.op == "pick" for loop in plan.loops for node in loop.reductions)
-        columns = min(power_of_two(plan.kernel.columns), _MOST_COLUMNS // (2 if picks else 1))
+        columns = min(power_of_two(plan.kernel.columns), _MOST_COLUMNS // (2 if picks and light else 1))
         # Every thread holds its row's own values, so fewer threads with more columns each need fewer registers in all.
         warps = 8 if columns == _MOST_COLUMNS and not light else 4
         return Tile(max(1, min(128, 512 // columns)), columns, warps, 128 if light and columns <= 512 else 255)
