@@ -81,7 +81,7 @@ class Launcher:
         kernel: str,
         shape: tuple[int, ...],
         device: torch.device,
-        given: Mapping[str, Tensor | float | None],
+        given: Mapping[str, Any],
         layouts: Layouts,
         backend: str | None = None,
     ) -> dict[str, Tensor]:
