@@ -19,7 +19,7 @@ from dmmc.runtime import backends, faults, tracing
 from dmmc.runtime.backends import Compiled, Inputs, Layouts
 from dmmc.runtime.by_site import SiteParameters
 from dmmc.runtime.dense.launcher import DenseCalls
-from dmmc.runtime.wide import WideCalls
+from dmmc.runtime.wide_solvers import WideSolvers
 
 # With fewer sites than this per sample, a CPU does better with vectors across samples than within one.
 _FEW_SITES = 8
@@ -70,7 +70,7 @@ class Launcher:
         self._by_site = SiteParameters(program) if program.by_site else None
         self.key = tracing.register(self)
         # Where a law needs matrix products, each call is several kernels with those in between.
-        staging = DenseCalls if program.rates is not None else WideCalls if program.coupling is not None else None
+        staging = DenseCalls if program.rates is not None else WideSolvers if program.coupling is not None else None
         self.stages = staging and staging(program, self._run_kernel)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -41,6 +42,8 @@ def _filled(seeds: Tensor) -> Tensor:
     # Ranks usually share torch.manual_seed, yet must not share their noise.
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         seeds ^= torch.distributed.get_rank() * _RANK_STEP % 2**63
+    elif torch.utils.data.get_worker_info() is not None:  # a spawned worker is in no process group
+        seeds ^= int(os.environ.get("RANK", 0)) * _RANK_STEP % 2**63
     return seeds
 
 
