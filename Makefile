@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 SHOWN := variance_preserving geometric_brownian masking uniform
 
-.PHONY: demo test lint benchmarks kernels gallery check-install
+.PHONY: demo test builds gpu lint benchmarks kernels gallery check-install
 
 demo: .venv/core
 	$(BIN)/dmmc demo
 
 test: .venv/dev .venv/examples
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+builds: .venv/dev
+	$(BIN)/python tests/triton_builds.py --all
+
+gpu: .venv/dev
+	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from diffusers import DDPMScheduler
 from torch import Tensor
 
 import dmmc
+from benchmarks.formulas import noise_matching
 from benchmarks.timing import Case, Peer, eager_and_compiled
 
 IMAGES = (64, 3, 64, 64)
@@ -30,14 +31,7 @@ def score_matching() -> Case:
     model = dmmc.compile(dmmc.processes.variance_preserving())
     x0, out = torch.randn(IMAGES), torch.randn(IMAGES, requires_grad=True)
 
-    def plain(out: Tensor, x0: Tensor) -> tuple[Tensor, Tensor]:
-        t = 1e-5 + (1 - 1e-5) * torch.rand(len(x0), 1, 1, 1)
-        exposure, noise = 0.1 * t + 9.95 * t**2, torch.randn_like(x0)
-        variance = -torch.expm1(-exposure)
-        xt = torch.exp(-exposure / 2) * x0 + variance.sqrt() * noise
-        return ((0.1 + 19.9 * t) / (2 * variance) * (out - noise).square()).mean(), xt
-
-    ways = eager_and_compiled(plain, lambda f: torch.autograd.grad(f(out, x0)[0], out))  # type: ignore[index]
+    ways = eager_and_compiled(noise_matching, lambda f: torch.autograd.grad(f(out, x0)[0], out))  # type: ignore[index]
     return Case(
         "5. noising, score matching and gradient",
         lambda: torch.autograd.grad(model.loss(lambda x, t: out, x0), out),

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from flow_matching.loss import MixturePathGeneralizedKL
 from flow_matching.path import MixtureDiscreteProbPath
 from flow_matching.path.scheduler import PolynomialConvexScheduler
@@ -15,6 +13,7 @@ from flow_matching.solver import MixtureDiscreteEulerSolver
 from torch import Tensor
 
 import dmmc
+from benchmarks.formulas import masked_cross_entropy, score_entropy
 from benchmarks.timing import Case, Peer, eager_and_compiled
 
 BATCH, LENGTH, STATES = 4, 256, 50257
@@ -42,17 +41,13 @@ def masked_loss(default_allocator: bool) -> Case:
     logits[..., MASK] = -30  # the peers know of no reserved state
     run = _with_gradient(logits.requires_grad_(), *rest)
 
-    def cross_entropy(logits: Tensor, x0: Tensor, xt: Tensor, t: Tensor) -> Tensor:
-        losses = F.cross_entropy(logits.flatten(0, 1), torch.where(xt == MASK, x0, -100).flatten(), reduction="none")
-        return (losses.view_as(x0) / t[:, None]).mean()
-
     def generalised_kl(logits: Tensor, x0: Tensor, xt: Tensor, t: Tensor) -> Any:
         return MixturePathGeneralizedKL(PATH)(logits, x0, xt, 1 - t)
 
-    torch.testing.assert_close(_ours(model)(logits, *rest), cross_entropy(logits, *rest))
+    torch.testing.assert_close(_ours(model)(logits, *rest), masked_cross_entropy(logits, *rest))
     targets = (2, 2) if default_allocator else (3, 4)
     peers = [
-        Peer("`F.cross_entropy`", eager_and_compiled(cross_entropy, run), targets[0]),
+        Peer("`F.cross_entropy`", eager_and_compiled(masked_cross_entropy, run), targets[0]),
         Peer("`MixturePathGeneralizedKL`", eager_and_compiled(generalised_kl, run), targets[1]),
     ]
     return Case("1. masked loss and gradient", lambda: run(_ours(model)), peers)
@@ -63,19 +58,10 @@ def uniform_loss(default_allocator: bool) -> Case:
     log_ratios, *rest = _problem(model, 0.725)
     run = _with_gradient(log_ratios.requires_grad_(), *rest)
 
-    def tight(log_ratios: Tensor, x0: Tensor, xt: Tensor, t: Tensor) -> Tensor:
-        sigma = 1e-4 * 2e5 ** t[:, None]
-        odds = 1 + STATES / torch.expm1(sigma - 1e-4)  # p(x0 | x0) / p(y | x0)
-        at_x, at_x0 = (log_ratios.gather(-1, state[..., None])[..., 0] for state in (xt, x0))
-        estimates, logs = log_ratios.exp().sum(-1) - at_x.exp(), log_ratios.sum(-1) - at_x
-        kept = -(logs + (STATES - 1) * (1 + odds.log())) / odds
-        moved = -logs - (odds - 1) * at_x0 - (STATES - 2) + odds * (odds.log() - 1)
-        return (sigma * math.log(2e5) / STATES * (estimates + torch.where(xt == x0, kept, moved))).mean()
-
-    torch.testing.assert_close(_ours(model)(log_ratios, *rest), tight(log_ratios, *rest), rtol=1e-4, atol=0)
+    torch.testing.assert_close(_ours(model)(log_ratios, *rest), score_entropy(log_ratios, *rest), rtol=1e-4, atol=0)
     spare = torch.zeros_like(log_ratios)
     peers = [
-        Peer("tight PyTorch", eager_and_compiled(tight, run), None if default_allocator else 2),
+        Peer("tight PyTorch", eager_and_compiled(score_entropy, run), None if default_allocator else 2),
         Peer(
             "one copy of the logits, into a tensor at hand",
             {"eager": lambda: spare.copy_(log_ratios.detach())},

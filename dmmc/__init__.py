@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dmmc.language.product import Product
     from dmmc.language.spaces import Counts, Finite, Interval, Positive, Real, Simplex, Torus
     from dmmc.language.symbols import Parameter, Table, t
+    from dmmc.runtime.faults import wait_for_checks
     from dmmc.runtime.logits import Projected
     from dmmc.runtime.model import Model
     from dmmc.training.loop import fit
@@ -37,6 +38,7 @@ _HOMES = {
     "language.product": ["Product"],
     "language.spaces": ["Counts", "Finite", "Interval", "Positive", "Real", "Simplex", "Torus"],
     "language.symbols": ["Parameter", "Table", "t"],
+    "runtime.faults": ["wait_for_checks"],
     "runtime.logits": ["Projected"],
     "runtime.model": ["Model"],
     "training.loop": ["fit"],
@@ -46,7 +48,7 @@ _HOMES = {
 __all__ = [
     "MLP", "Counts", "Derivation", "Error", "Finite", "Generator", "Interval", "Model", "Parameter", "Positive",
     "Product", "Projected", "Real", "Simplex", "Table", "Torus", "check", "compile", "derive", "diag", "fit",
-    "fit_times", "from_diffusers", "from_transformers", "processes", "t",
+    "fit_times", "from_diffusers", "from_transformers", "processes", "t", "wait_for_checks",
 ]  # fmt: skip
 
 

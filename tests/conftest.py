@@ -16,6 +16,8 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+# Tests expect an error from the call that has the bad input. Those of late reports switch them on.
+os.environ["DMMC_CHECK_NOW"] = "1"
 # Workers inherit the folder from the process that starts them, so a kernel is compiled once per run.
 if not os.environ.get("DMMC_CACHE"):
     os.environ["DMMC_CACHE"] = tempfile.mkdtemp(prefix="dmmc-tests-")

@@ -19,7 +19,7 @@ from dmmc.language.symbols import t
 from dmmc.runtime import inputs
 from dmmc.runtime.logits import Projected
 from dmmc.runtime.model import Model
-from dmmc.runtime.selection import untraced
+from dmmc.runtime.tracing import untraced
 
 
 def from_transformers(module: nn.Module, tokenizer: Any = None, *, add_special_tokens: bool = False) -> MaskedLM:

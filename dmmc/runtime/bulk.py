@@ -24,7 +24,8 @@ def bulk_of(points: Tensor) -> tuple[Tensor, Tensor]:
     points = points[:: max(1, len(points) // _MOST_POINTS)].double()
     if len(points) < 8:
         return points.new_ones(points.shape[1:]), points.new_ones(points.shape[1:])
-    low, middle, high = points.sort(dim=0).values[[round(share * (len(points) - 1)) for share in (0.16, 0.5, 0.84)]]
+    rising = points.sort(dim=0).values
+    low, middle, high = (rising[round(share * (len(points) - 1))] for share in (0.16, 0.5, 0.84))
     return middle, torch.where(high > low, (high - low) / 2, 1.0)
 
 

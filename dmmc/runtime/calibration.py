@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from dmmc.errors import Error
-from dmmc.runtime import ranks
+from dmmc.runtime import faults, ranks, tracing
+from dmmc.runtime.arrivals import Arrivals
 from dmmc.runtime.launch import Launcher
 from dmmc.runtime.sketch import MOST_VALUES, Histogram, Mixture
 
@@ -30,7 +31,7 @@ class Calibration:
         self._launcher, self._site = launcher, launcher.program.site
         self._batches: list[Tensor] = []
         self._sketch: Mixture | Histogram | None = None
-        self.is_open = True
+        self.is_open, self._arrivals = True, Arrivals(self)
         self._rounds, self._is_agreed = 0, False  # of meetings with other ranks
 
     def __getstate__(self) -> dict[str, Any]:
@@ -38,15 +39,26 @@ class Calibration:
         kept: dict[str, Any] = {"_sketch": self.sketch(), "_batches": [], "is_open": self.sketch() is None}
         return vars(self) | kept | {"_rounds": 0, "_is_agreed": False}
 
-    def observe(self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None, net: Any, training: bool) -> None:
-        """Takes note of a batch, which a kernel has checked. Under DDP, every rank takes note of all of theirs."""
-        wanted = training and self.is_open
+    def observe(
+        self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None, net: Any, training: bool, loss: Tensor
+    ) -> None:
+        """Takes note of the batch behind a `loss`. Under DDP, every rank takes note of all of theirs."""
         if not self._is_agreed and (group := ranks.in_lock_step(net)) is not None:
-            share = max(1, _UNITS_PER_BATCH // group.size())
-            units = self._units(x0, shape, mask, share if wanted else 0).cpu()
-            self._agree(ranks.gathered((None if self.is_open else self.state(), units), group, x0))
-        elif wanted and not self._rounds:
+            self._meet(x0, shape, mask, group, training)
+        elif training:
+            self._arrivals.add(x0, shape, mask, loss)
+
+    def take(self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None) -> None:
+        """Keeps a batch that this rank has seen alone, and that a kernel has checked."""
+        if not self._rounds:
             self._add([self._units(x0, shape, mask, _UNITS_PER_BATCH)])
+
+    @tracing.untraced
+    def _meet(self, x0: Tensor, shape: tuple[int, ...], mask: Tensor | None, group: Any, training: bool) -> None:
+        faults.wait_for_checks()
+        share = max(1, _UNITS_PER_BATCH // group.size())
+        units = self._units(x0, shape, mask, share if training and self.is_open else 0).cpu()
+        self._agree(ranks.gathered((None if self.is_open else self.state(), units), group, x0))
 
     def _agree(self, offers: list[tuple[Tensor | None, Tensor]]) -> None:
         """A rank that has a finished sketch hands it to all, as DDP does weights. Otherwise they pool their units.
@@ -80,6 +92,7 @@ class Calibration:
         self.sketch()
 
     def sketch(self) -> Mixture | Histogram | None:
+        self._arrivals.deliver(wait=True)
         if self._sketch is None and self._batches:
             units = _joined([batch.cpu() for batch in self._batches])
             origin = self._natural(units, units.shape[:2], None)
@@ -152,6 +165,7 @@ class Calibration:
             )
         if (states, d) != self._layout():
             raise Error(f"This checkpoint was calibrated on another space than {self._site.space}.")
+        self._arrivals.clear()
         self._batches, self._sketch, self.is_open = [], None, not positions
         if positions:
             numbers = state[4:]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dmmc.errors import Error
 from dmmc.ir.program import Site
+from dmmc.runtime import faults
 from dmmc.runtime.logits import Logits
 
 Time = Tensor | float
@@ -132,8 +133,10 @@ def site_mask(mask: Any, shape: tuple[int, ...], device: torch.device) -> Tensor
     if mask is None:
         return None
     given = tensor(mask, "mask")
-    if given.dtype != torch.bool and not ((given == 0) | (given == 1)).all():
-        raise Error("mask must hold booleans, or zeros and ones: true at the sites being modelled.")
+    if given.dtype != torch.bool:
+        faults.require(
+            (given == 0) | (given == 1), "mask must hold booleans, or zeros and ones: true at the sites being modelled."
+        )
     return broadcast(given.to(device=device, dtype=torch.bool), shape, "mask").contiguous()
 
 
@@ -158,12 +161,13 @@ def narrowed(x: Tensor, dtype: torch.dtype, site: Site) -> Tensor:
     if dtype in HALVES and site.is_bounded and x.dtype != dtype:
         # Next to a wall, rounding goes inward.
         walled = (result.float() <= site.lower) | (result.float() >= site.upper)
-        inward = result.detach().nextafter(result.new_tensor((site.lower + site.upper) / 2))
+        inward = result.detach().nextafter(result.new_full((), (site.lower + site.upper) / 2))
         return torch.where(walled & (result != x), inward, result)
     if dtype == torch.float16:
         before, after = ((state > site.lower) & state.isfinite() for state in (x, result))
-        if (before & ~after).any():
-            raise Error(f"A state of {site.space} is past the range of float16. Use bfloat16 or float32.")
+        faults.require(
+            after | ~before, f"A state of {site.space} is past the range of float16. Use bfloat16 or float32."
+        )
     return result
 
 
@@ -176,6 +180,6 @@ def state_type(dtype: torch.dtype, site: Site) -> torch.dtype:
 def repeated(x: Tensor, copies: int) -> Tensor:
     """[..., width] as [..., copies, width]. On a CPU, copying an expanded view of so short an axis is far slower."""
     flat, width = x.reshape(-1, x.shape[-1]), x.shape[-1]
-    if x.device.type != "cpu" or x.requires_grad or x.dtype == torch.bfloat16:
+    if x.device.type != "cpu" or x.requires_grad or x.dtype == torch.bfloat16 or torch.compiler.is_compiling():
         return x[..., None, :].expand(*x.shape[:-1], copies, width).contiguous()
     return torch.from_numpy(flat.numpy().repeat(copies, axis=0)).view(*x.shape[:-1], copies, width)

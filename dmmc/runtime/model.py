@@ -16,11 +16,11 @@ from torch.distributions import Distribution
 
 from dmmc.errors import Error
 from dmmc.ir.program import Pace, Program
-from dmmc.runtime import inputs, seeds
+from dmmc.runtime import faults, inputs, seeds, tracing
 from dmmc.runtime.auxiliary import Auxiliary
-from dmmc.runtime.dense.launcher import launcher_for
 from dmmc.runtime.grids import USUAL_SITES, time_grid, widened
 from dmmc.runtime.inputs import Time
+from dmmc.runtime.launch import Launcher
 from dmmc.runtime.layout import checked_shape
 from dmmc.runtime.likelihood import bound, budget, flow
 from dmmc.runtime.likelihood.evaluation import Evaluation
@@ -55,7 +55,7 @@ class Model(torch.nn.Module):
         super().__init__()
         self.program, self.site = program, program.site
         self.arguments = {"program": program, "reference": reference, "auxiliary": auxiliary}  # what an export stores
-        self.launch = launcher_for(program, backend)
+        self.launch = Launcher(program, backend)
         self._auxiliary = Auxiliary(self.site, auxiliary or {})
         self.data_site = self._auxiliary.data_site
         self._reference = Reference(self.launch, reference)
@@ -150,9 +150,10 @@ class Model(torch.nn.Module):
             given["scale"] = 1 / count
         result = Estimate(self.launch, network, shape, given, generator, summed=reduction != "none")()
         if self._reference.law is None:
-            self._reference.calibration.observe(x0, shape, mask, net, self.training)
+            self._reference.calibration.observe(x0, shape, mask, net, self.training, result)
         return result
 
+    @tracing.untraced
     def sample(
         self,
         net: Callable[..., Any],
@@ -184,6 +185,7 @@ class Model(torch.nn.Module):
         with torch.no_grad():
             walk = self._walk(Request(net, shape, Steering.of(steering), *given))
             collections.deque(walk, maxlen=0)
+            faults.wait_for_checks()
             return self._data_of(walk)
 
     @torch.no_grad()
@@ -192,6 +194,8 @@ class Model(torch.nn.Module):
         named = {field.name: options.pop(field.name) for field in fields(Request) if field.name in options}
         walk = self._walk(Request(net, shape, Steering.of(options), **named))
         for t in walk:
+            if t == 0:
+                faults.wait_for_checks()
             yield t, self._data_of(walk)
 
     def part(self, request: Request, pace: Pace, grid: list[float]) -> Part:

@@ -214,7 +214,7 @@ class ProductModel(Model):
         return "\n\n".join(f"# The part {name!a}\n{part.source(backend)}" for name, part in self.parts.items())
 
     def _outputs(self, out: Any, state: Tensors, t: Any) -> dict[str, Any]:
-        if not callable(out):
+        if isinstance(out, Mapping) or not callable(out):
             return self._split(out, "out")
         joint, found = _Joint(out, state), {}
         for name, part in self.parts.items():

@@ -15,7 +15,8 @@ from dmmc.runtime.backends import Layouts, host
 from dmmc.runtime.inputs import HALVES
 from dmmc.runtime.launch import Launcher
 from dmmc.runtime.logits import Logits, Projected, rows_of
-from dmmc.runtime.selection import ActiveRows, Given, Selection, untraced
+from dmmc.runtime.selection import ActiveRows, Given, Selection
+from dmmc.runtime.tracing import untraced
 
 Gradients = list[Tensor | None]
 _PER_SITE = ("x0", "xt", "mask", "upstream")

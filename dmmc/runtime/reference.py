@@ -14,7 +14,7 @@ from dmmc.errors import Error
 from dmmc.runtime import seeds
 from dmmc.runtime.bulk import bulk_inputs, bulk_of
 from dmmc.runtime.calibration import Calibration
-from dmmc.runtime.dense.launcher import DenseLauncher
+from dmmc.runtime.dense.launcher import DenseCalls
 from dmmc.runtime.launch import Launcher
 from dmmc.runtime.layout import Layout
 
@@ -104,7 +104,8 @@ class Reference:
         if self._program.memory:
             return float(np.interp(time, self._program.pace.times, self._program.memory))
         if time not in self._memories:
-            dense = self._launcher.law() if isinstance(self._launcher, DenseLauncher) else None
+            stages = self._launcher.stages
+            dense = stages.law() if isinstance(stages, DenseCalls) else None
             self._memories[time] = dense.memory(time) if dense else self._measured_memory(time)
         return self._memories[time]
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,21 +20,9 @@ from dmmc.ir.split import CARRIED, SELECTED, can_split, split
 from dmmc.runtime.backends import Layouts
 from dmmc.runtime.launch import Launcher
 from dmmc.runtime.logits import Logits, rows_of
+from dmmc.runtime.tracing import untraced
 
 Given = Mapping[str, Any]
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-
-def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Keeps `torch.compile` out of a function, without importing Dynamo for that, which is slow."""
-    hidden = torch._disable_dynamo(function)
-
-    @functools.wraps(function)
-    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        return (hidden if "torch._dynamo" in sys.modules else function)(*arguments, **options)
-
-    return call
 
 
 def launch_rows(

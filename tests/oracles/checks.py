@@ -1,11 +1,5 @@
 """Assertions and small tools that the test files share. A statistical one fails by chance about once in 10⁴."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import torch
 from scipy import stats
@@ -53,15 +47,3 @@ def assert_frequencies(states, law):
     law = np.clip(np.asarray(law), 0, 1)
     low, high = stats.binom.interval(1 - 1e-5 / len(law), states.numel(), law)
     assert ((low <= counts) & (counts <= high)).all(), f"{counts} should be near {states.numel() * law}"
-
-
-def built_kernels(cache, *arguments):
-    """The names of the Triton kernels that build for every target. None of them may spill in float32."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).parents[1] / "triton_builds.py", *arguments]
-    run = subprocess.run(command, env=environment | {"TRITON_CACHE_DIR": str(cache)}, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]
-    report = json.loads(run.stdout.splitlines()[-1])
-    assert [build for build in report if build["work"] == "float32" and build["spills"]] == []
-    targets = ("sm_80", "sm_90", "gfx942")
-    return set.intersection(*({build["kernel"] for build in report if build["target"] == target} for target in targets))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from dmmc.errors import Error
-from dmmc.runtime.dense.launcher import DenseLauncher
+from dmmc.runtime.dense.launcher import DenseCalls
 from dmmc.runtime.inputs import Time
 from dmmc.runtime.likelihood.part import Call, Part, log_density
 from dmmc.runtime.likelihood.passages import TargetPassage
@@ -107,7 +107,8 @@ class FinitePart(DiscretePart):
         self.has_decoder = self.has_step_cost = self.program.predict == "data"
         self._is_data = torch.ones(self.site.states, dtype=torch.bool, device=self.device)
         self._is_data[list(self.site.reserved)] = False
-        self._dense = self.launch.law(self.device) if isinstance(self.launch, DenseLauncher) else None
+        stages = self.launch.stages
+        self._dense = stages.law(self.device) if isinstance(stages, DenseCalls) else None
         self._last = self._passage(0.0, self.start)
 
     def informative(self, x0: Tensor, xt: Tensor, t: Time) -> tuple[Tensor, Tensor | float]:

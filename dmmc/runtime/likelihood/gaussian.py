@@ -13,6 +13,7 @@ from torch import Tensor
 from dmmc.runtime.likelihood.charts import normal_log_density
 from dmmc.runtime.likelihood.continuous import ContinuousPart
 from dmmc.runtime.network import Network
+from dmmc.runtime.wide import WideCalls
 
 Map = Callable[[Tensor], Tensor]
 
@@ -152,8 +153,8 @@ class GaussianPart(ContinuousPart):
         return Instant(**maps, shift=found["shift"].view(-1, d), forcing=found["forcing"].view(-1, d))
 
     def _wide_at(self, t: float) -> Instant:
-        calls = self.launch._wide
-        assert calls is not None
+        calls = self.launch.stages
+        assert isinstance(calls, WideCalls)
         law = calls._law(self.device)
         now = law.at(t, calls.coupling.last_time)
         prediction = calls._prediction(law, now)
