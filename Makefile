@@ -34,7 +34,7 @@ gallery: .venv/core
 	$(BIN)/python docs/gallery.py
 
 check-install:
-	PYTHON=$(PYTHON) scripts/check_install.sh
+	PYTHON=$(PYTHON) tests/check_install.sh
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

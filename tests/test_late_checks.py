@@ -120,6 +120,21 @@ def test_a_bad_batch_spoils_its_loss_stops_a_later_call_and_does_not_calibrate(l
     assert torch.equal(model.get_extra_state(), reference.get_extra_state())
 
 
+@pytest.mark.parametrize(("predict", "dtype"), [("noise", torch.float32), ("data", torch.bfloat16)])
+def test_a_bad_batch_cannot_spoil_the_weights_before_it_is_reported(late, monkeypatch, predict, dtype):
+    model = dmmc.compile(processes.variance_preserving(), predict, backend="triton")
+    layer = torch.nn.Linear(2, 2, device=DEVICE, dtype=dtype)
+    late()
+    with monkeypatch.context() as unheard:
+        unheard.setattr(faults.Log, "poll", lambda log, wait=False: None)
+        loss = model.loss(lambda x, t: layer(x), on_device([[0.0, 1.0], [torch.nan, 2.0]]).to(dtype))
+        loss.backward()
+    assert loss.isnan()
+    assert layer.weight.grad.isfinite().all()
+    with pytest.raises(dmmc.Error, match="x0 is nan"):
+        dmmc.wait_for_checks()
+
+
 def test_sample_waits_for_its_last_check(late):
     late()
     with pytest.raises(dmmc.Error, match="network's output"):

@@ -28,7 +28,10 @@ def order(errors):
 def quantiles(data, time):
     """On a line the probability flow takes each quantile to the same quantile."""
     signal, shift, factor = (float(part) for part in data.process.moments(time)) if time else (1, 0, 0)
-    means, deviations = signal * data.means.flatten().numpy() + shift, np.hypot(signal * data.deviations.numpy(), factor)
+    means, deviations = (
+        signal * data.means.flatten().numpy() + shift,
+        np.hypot(signal * data.deviations.numpy(), factor),
+    )
 
     def excess(z, level):
         return stats.norm.cdf(z, means, deviations) @ data.weights.numpy() - level

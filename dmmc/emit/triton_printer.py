@@ -24,6 +24,9 @@ from dmmc.ir.rounds import MAX_ROUNDS
 from dmmc.ir.schedule import Loop, column_nodes
 
 _OWN_NAMES = ("ticket", "skew", "entry", "whole", "worst", "culprit", "sound", "wanted", "found", "fraction", "within")
+# The host may hear of a failed check late. Until then a result shows it as NaN, but a state stays safe as an index, and
+# nothing that is not finite gets into a network or its gradient, from where it would reach the weights.
+_HARMLESS = {"xt": "0.5", "origin": "0.5", "state": "0.5", "noise": "0.0", "gradient": "0.0"}
 
 
 class TritonPrinter(Printer):
@@ -209,8 +212,7 @@ class TritonPrinter(Printer):
     def _store_row(self, output: Output, values: list[str]) -> None:
         pointer = self.pointers[output.buffer]
         if self._sound:
-            # The host may hear of a failure late. Until then a float shows it, and a state is safe as an index.
-            spoilt = 'float("nan")' if output.buffer.kind == Kind.FLOAT else "0"
+            spoilt = _HARMLESS.get(output.buffer.name, 'float("nan")') if output.buffer.kind == Kind.FLOAT else "0"
             values = [f"tl.where(sound, {text}, {spoilt})" for text in values]
         if self._is_pairs(output.buffer):
             self.line(f"lib.store_pairs({pointer}, start, rows, ROWS, {', '.join(values)})")

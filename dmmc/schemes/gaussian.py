@@ -46,11 +46,11 @@ class GaussianScheme:
         self.out = Buffer("out", Kind.FLOAT, Level.ROW, self.size)
 
     def kernels(self) -> list[Kernel]:
-        z0 = self._natural("x0")
+        z0, reads_data = self._natural("x0"), self.predict not in ("noise", "score")
         return [
             self._noising("corrupt", z0, (self.sites.inside("x0"),), self.sites.load("x0")),
             self._noising("start", self.sites.load("origin"), (), self.sites.load("x0")),
-            self._loss("loss_from_noise", self.sites.load("noise"), ()),
+            self._loss("loss_from_noise", self.sites.load("noise"), (self.sites.inside("x0"),) * reads_data),
             self._loss("loss", self._implied_noise(self.now, self.factor), self._pair_checks(self.factor)),
             self._step(),
             self._log_transition(),
