@@ -12,22 +12,11 @@ from typing import NamedTuple
 from dmmc.ir import functions as fn
 from dmmc.ir.kernel import Check, Kernel, Output
 from dmmc.ir.matrix import Vector
-from dmmc.ir.nodes import (
-    COLUMN,
-    Buffer,
-    Level,
-    Node,
-    column_peak,
-    column_pick,
-    column_sum,
-    lift,
-    named,
-    uniform,
-)
+from dmmc.ir.nodes import COLUMN, Buffer, Level, Node, column_peak, column_sum, lift, named, uniform
 from dmmc.ir.ops import Kind
 from dmmc.lower.flow import LoweredFlow
 from dmmc.schemes.common import MASK, Clock, loss_outputs, row_output
-from dmmc.schemes.discrete import INFORMED, ORIGIN, X0, XT, CheckedStates, bregman
+from dmmc.schemes.discrete import INFORMED, ORIGIN, X0, CheckedStates, bregman
 from dmmc.schemes.masses import States
 
 _SERIES_RANGE = 2.0**-7
@@ -44,7 +33,7 @@ class ChainScheme:
         self.states, self.flow, self.predict = states, flow, predict
         self.clock = Clock(flow.end_time, flow.last_time)
         self.out = Buffer("out", Kind.FLOAT, Level.ROW, states.n)
-        self.now = self._marginal(self.clock.t, "t")
+        self.now = self.marginal(self.clock.t, "t")
         checked = CheckedStates(states.n, space, states.is_data)
         self.x0, self.xt, self.x0_checks, self.xt_checks = checked.x0, checked.xt, checked.x0_checks, checked.xt_checks
         # On the rows that do any work, x is a target; where there is one target, x is known.
@@ -57,41 +46,33 @@ class ChainScheme:
             self._noising("corrupt", X0, lift(1.0), self.x0_checks),
             self._noising("start", ORIGIN, INFORMED, ()),
             self._loss(),
-            self._step(),
             self._log_transition(),
-            self._kernel("natural", "Data, checked.", (row_output("origin", (X0,)),), self.x0_checks, MASK),
+            self.kernel("natural", "Data, checked.", (row_output("origin", (X0,)),), self.x0_checks, MASK),
         ]
 
-    def _kernel(
+    def kernel(
         self, name: str, summary: str, outputs: tuple[Output, ...], checks: tuple[Check, ...], active: Node
     ) -> Kernel:
         return Kernel(name, summary, outputs, checks, named("active", active), self.states.n, wide_rows=True)
 
-    def _marginal(self, time: Node, name: str) -> Marginal:
+    def marginal(self, time: Node, name: str) -> Marginal:
         instant = self.flow.at(time)
         alpha = named(f"alpha_{name}", instant.signal[0, 0], f"p_{name}(y | x0) = alpha [y = x0] + m(y)")
         return Marginal(alpha, tuple(named(f"m_{name}", m) for m in instant.shift), instant.forcing)
 
     def _noising(self, name: str, origin: Node, keep: Node, checks: tuple[Check, ...]) -> Kernel:
-        law = self._marginal(self.clock.exact, "t")
+        law = self.marginal(self.clock.exact, "t")
         drawn = named("drawn", self.states.draw(law.m, keep * law.alpha, uniform(0)), "-1 keeps the start")
         outputs = (row_output("xt", (fn.where(drawn < 0, origin, drawn),), (X0,)),)
-        return self._kernel(name, "Draws x_t from its transition law.", outputs, (*self.clock.from_zero, *checks), MASK)
+        return self.kernel(name, "Draws x_t from its transition law.", outputs, (*self.clock.from_zero, *checks), MASK)
 
     def _log_transition(self) -> Kernel:
-        law = self._marginal(self.clock.exact, "t")
+        law = self.marginal(self.clock.exact, "t")
         value = fn.log(self.states.mass(law.m, self.xt) + fn.where(fn.equal(self.xt, self.x0), law.alpha, 0.0))
         checks = (*self.clock.from_zero, *self.x0_checks, *self.xt_checks)
-        return self._kernel(
+        return self.kernel(
             "log_transition", "log p(x_t | x_0) per site.", (row_output("values", (value,)),), checks, MASK
         )
-
-    def _softmax_terms(self, allowed: Node, least_peak: float = -math.inf) -> tuple[Node, Node]:
-        """exp(output − peak) per column, zero where not `allowed` whatever the output is there, and the peak."""
-        logit = fn.where(allowed, self.out[COLUMN], -math.inf)
-        peak = column_peak(logit)
-        peak = named("peak", peak if math.isinf(least_peak) else fn.maximum(peak, least_peak))
-        return fn.exp(logit - peak), peak
 
     def _loss(self) -> Kernel:
         """ρ(x) Σ_{y≠x} (ŝ − r + r log(r/ŝ)), with r(y) = p(y | x₀)/p(x | x₀)."""
@@ -103,7 +84,7 @@ class ChainScheme:
         outputs = loss_outputs(named("integrand", rate * divergence, "the incoming form"), self.out, by_column=True)
         checks = (*self.clock.after_zero, *self.x0_checks, *self.xt_checks)
         active = self.working & (rate > 0) & (m_x > 0)
-        return self._kernel("loss", "The incoming form per site, and its gradient.", outputs, checks, active)
+        return self.kernel("loss", "The incoming form per site, and its gradient.", outputs, checks, active)
 
     def _data_divergence(self, m_x: Node, p_x: Node, same: Node) -> Node:
         """Σ r (u − 1 − log u), with u = ŝ/r. Given the network's law q over x₀, u = `level` · (1 + w) at a generic y.
@@ -111,7 +92,7 @@ class ChainScheme:
         Once the start is nearly forgotten the loss is of order α², so no term here is of a lower order.
         """
         states, (alpha, m, _) = self.states, self.now
-        terms, peak = self._softmax_terms(states.is_data(COLUMN))
+        terms, peak = softmax_terms(self.out[COLUMN], states.is_data(COLUMN))
         own = lift(0.0)
         # Summing the others apart from x and x₀ keeps 1 − q exact at both, however sure the network is.
         if not self.x_is_data.equals(False):
@@ -156,46 +137,13 @@ class ChainScheme:
             return ratio * fn.expm1mx(log_estimate - fn.log(ratio))
         return bregman(log_estimate, ratio, 1e-30)
 
-    def _step(self) -> Kernel:
-        """Draws x_s by Bayes' rule from p(x_t | x_s) = α_{t|s} δ + m_{t|s}(x_t). It is exact for one site."""
-        then = self._marginal(self.clock.s, "s")
-        kept = named("kept", self.flow.between(self.clock.t, self.clock.s)[0][0, 0], "alpha_t / alpha_s")
-        gained = tuple(named("gained", now - kept * before) for now, before in zip(self.now.m, then.m, strict=True))
-        step = self._data_step if self.predict == "data" else self._ratio_step
-        active, xs = step(then, kept, gained)
-        usable = Check(
-            xs >= 0,
-            "out",
-            "The network's output {place} is not usable: it holds NaN or +inf, or rules out every state.",
-        )
-        checks = (*self.clock.backward, *self.xt_checks, usable)
-        return self._kernel("step", "One backward step from t to s.", (row_output("xs", (xs,), (XT,)),), checks, active)
 
-    def _data_step(self, then: Marginal, kept: Node, gained: Vector) -> tuple[Node, Node]:
-        """If the last jump came after s, x_s is a fresh draw given x₀. Most rows stay, and read no logits."""
-        m_x, arrived = self.states.mass(self.now.m, self.x), self.states.mass(gained, self.x)
-        chance = uniform(0)
-        fresh = named("fresh", self.states.draw(then.m, then.alpha, uniform(1)), "-1 stands for x0")
-        active = self.working & (chance * m_x < arrived) & ~fn.equal(fresh, self.x)
-        x0 = named("x0", column_pick(self._softmax_terms(self.states.is_data(COLUMN))[0], uniform(2)))
-        # A site that began at x may never have jumped, which makes a late jump less likely.
-        stays = self.x_is_data & fn.equal(x0, self.x) & (chance * (self.now.alpha + m_x) >= arrived)
-        return active, fn.where(stays | (fresh < 0) | (x0 < 0), x0, fresh)
-
-    def _ratio_step(self, then: Marginal, kept: Node, gained: Vector) -> tuple[Node, Node]:
-        """Undoes φ_t = α_{t|s} φ_s + m_{t|s} Σφ. An inexact network can imply a negative φ_s, which counts as zero."""
-        states, decoding = self.states, self.clock.s <= 0
-        terms, peak = self._softmax_terms(states.is_possible(COLUMN) & ~fn.equal(COLUMN, self.x), least_peak=-80.0)
-        own, arrived = fn.exp(-peak), states.mass(gained, self.x)
-        whole = named("whole", own + column_sum(terms))
-        weights = terms
-        if self.x.op != "literal":
-            weights = fn.maximum(terms - states.mass(gained, COLUMN) * whole, 1e-12 * terms)
-            weights = fn.where(decoding & ~states.is_data(COLUMN), 0.0, weights)
-        leave = arrived * column_sum(weights)
-        stay = (kept + arrived) * fn.maximum(own - arrived * whole, 0.0)
-        stays = (uniform(0) * (leave + stay) >= leave) & ~(decoding & ~self.x_is_data)
-        return self.working & (arrived > 0), fn.where(stays, self.x, column_pick(weights, uniform(1)))
+def softmax_terms(logit: Node, allowed: Node, least_peak: float = -math.inf) -> tuple[Node, Node]:
+    """exp(logit − peak) per column, zero where not `allowed` whatever the logit is there, and the peak."""
+    logit = fn.where(allowed, logit, -math.inf)
+    peak = column_peak(logit)
+    peak = named("peak", peak if math.isinf(least_peak) else fn.maximum(peak, least_peak))
+    return fn.exp(logit - peak), peak
 
 
 def _divergence(excess: Node, logarithm: Node) -> Node:

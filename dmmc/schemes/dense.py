@@ -10,7 +10,16 @@ from dmmc.ir.nodes import COLUMN, Buffer, Level, Node, column_pick, column_sum, 
 from dmmc.ir.ops import Kind
 from dmmc.ir.program import Site
 from dmmc.schemes.common import MASK, Clock, loss_outputs, row_output
-from dmmc.schemes.discrete import X0, XT, CheckedStates, bregman
+from dmmc.schemes.discrete import SEEN, UNUSABLE, X0, XT, CheckedStates, bregman
+
+_STEPS = {
+    "step": "Draws x_s, given its chances by Bayes' rule.",
+    "guided": "Draws x_s, given its chances under a potential.",
+    "multistep": "Draws x_s, given its chances by the last two outputs.",
+    "revise": "Redraws the last step, given its chances by the output at its end.",
+    "leap": "Draws x_s, given the chance of each single jump.",
+    "forward": "Draws a later state from its row of the transition law.",
+}
 
 
 def dense_kernels(site: Site, clock: Clock) -> list[Kernel]:
@@ -27,7 +36,7 @@ def _checks(site: Site, clock: Clock) -> list[Kernel]:
         "start": (),
         "log_transition": (*clock.from_zero, *both),
         "loss": (*clock.after_zero, *both),
-        "step": (*clock.backward, *states.xt_checks),
+        **dict.fromkeys(_STEPS, (*clock.backward, *states.xt_checks)),
     }
     outputs = (row_output("source", (states.x0,)), row_output("target", (states.xt,)))
     kernels = [Kernel(f"before_{name}", "The states, checked.", outputs, rules, MASK) for name, rules in checks.items()]
@@ -45,9 +54,7 @@ def _loss(n: int) -> Kernel:
 
 def _draws(n: int) -> list[Kernel]:
     drawn = named("drawn", column_pick(Buffer("chances", Kind.FLOAT, Level.ROW, n)[COLUMN], uniform(0)))
-    usable = Check(
-        drawn >= 0, "xt", "The network's output {place} is not usable: it holds NaN or +inf, or rules out every state."
-    )
+    usable = Check(drawn >= 0, "xt", UNUSABLE)
 
     def kernel(name: str, summary: str, output: str, idle: Node, *checks: Check) -> Kernel:
         return Kernel(name, summary, (row_output(output, (drawn,), (idle,)),), checks, MASK, n, wide_rows=True)
@@ -55,7 +62,7 @@ def _draws(n: int) -> list[Kernel]:
     return [
         kernel("corrupt", "Draws x_t from its row of the transition law.", "xt", X0),
         kernel("start", "Draws the first state from its row of the transition law.", "xt", X0),
-        kernel("step", "Draws x_s, given its chances by Bayes' rule.", "xs", XT, usable),
+        *(kernel(name, summary, "xs", SEEN if name == "revise" else XT, usable) for name, summary in _STEPS.items()),
     ]
 
 

@@ -89,7 +89,14 @@ def dense_program(law: DenseLaw, site: Site, predict: str | None, t_min: float |
     effort = np.arcsinh(np.sqrt(exposure))
     kernels += [*dense_kernels(site, clock), time_kernel(times, effort, t_min)]
     pace = _pace(times, exposure, effort, predict == "log_ratio", connected)
-    return Program(site, predict, law.end_time, t_min, {k.name: k for k in kernels}, pace, (), rates=rates)
+    named = {kernel.name: kernel for kernel in kernels}
+    if predict == "log_ratio" and not connected:
+        # Once a site has moved, its earlier ratios say nothing of its new neighbours.
+        del named["multistep"], named["revise"]
+    # As with masking, a later call makes up for little where every jump leads to a reserved state.
+    is_revisable = survey.links.any(axis=0)[np.setdiff1d(np.arange(site.states), site.reserved)].any()
+    solver = "multistep" if "multistep" in named and is_revisable else "euler"
+    return Program(site, predict, law.end_time, t_min, named, pace, (), rates=rates, solver=solver)
 
 
 _Timing = tuple[Clock, list[Kernel], list[float], np.ndarray, np.ndarray]

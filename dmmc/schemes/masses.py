@@ -30,6 +30,8 @@ class States:
         for row, share in zip(self.profiles[len(self.special) :], self.shares, strict=True):
             row[self.ordinary] = 1 if share.weights is None else share.weights[self.ordinary]
         self.targets = np.flatnonzero(np.abs(rates).max(axis=0) @ np.abs(self.profiles) > 0)
+        # A site that leaves a mask is final, and no later output says anything of it.
+        self.can_be_revised = len(self.targets) > 1 and not set(self.targets) <= set(reserved)
         # A state far rarer than the others has a ratio that float32 cannot tell from zero.
         first_rates = rates[0] @ self.profiles
         self.reachable_at_once = bool((first_rates > 1e-12 * first_rates.max()).all())

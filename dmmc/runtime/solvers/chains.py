@@ -1,0 +1,138 @@
+"""The solvers of chains: Euler's step on the rates, and two of second order on top of the exact-law step.
+
+That step errs only because what the other sites say of a site changes while it lasts. The next output shows by how
+much, and the next step makes up for it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dmmc.ir.program import Program
+from dmmc.runtime.network import Network
+from dmmc.runtime.solvers.base import Solver
+from dmmc.runtime.stepping import Stepper
+
+_SECOND_ORDER = ("multistep", "trapezoidal")
+# Between steps of very different widths the rules ask for more, which would magnify the network's errors.
+_MOST_LEAD = 2.0
+
+
+class Leap(Solver):
+    """Rates may be unbounded at either end of time, so the first and the last step take the exact law."""
+
+    @classmethod
+    def serves(cls, name: str, program: Program) -> bool:
+        return name == "leap" and bool(program.site.states)
+
+    def advance(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
+        t, s = self.grid[step : step + 2]
+        kernel = "leap" if step and s else "step"
+        return self.stepper.jumped(kernel, self.stepper.output(network, x, t), x, t, s, seed)["xs"]
+
+
+class _Extrapolating(Solver):
+    """Steps by μ + lead · (μ − μ′), cut off at zero, where μ′ is what the last output implies by now.
+
+    "multistep" does so at every step, and the θ-trapezoidal rule at every second one, for both. Widths are measured
+    in the process's own pace, in which the default grid is even.
+    """
+
+    def __init__(self, name: str, stepper: Stepper, grid: list[float]) -> None:
+        super().__init__(name, stepper, grid)
+        pace = stepper.launcher.program.pace
+        self._widths: list[float] = (-np.diff(np.interp(grid, pace.times, pace.progress))).tolist()
+
+    def lead(self, step: int) -> float:
+        if not 0 < step < len(self._widths) or not min(self._widths[step - 1 : step + 1]):
+            return 0.0
+        ratio = self._widths[step - 1] / self._widths[step]
+        if self.name == "multistep":
+            return min(ratio / 2, _MOST_LEAD)
+        # 1/(2θ(1 − θ)) − 1, where θ is the first stage's share of the two.
+        return min((ratio + 1 / ratio) / 2, _MOST_LEAD) if step % 2 else 0.0
+
+
+class _Step(NamedTuple):
+    """A step from `start` to `end`, by an output that was made at the state `seen`."""
+
+    out: Any
+    seen: Tensor
+    start: Tensor
+    end: Tensor
+
+
+class FiniteMultistep(_Extrapolating):
+    """No extrapolation takes back two jumps that were made at once and do not go together: it would need a negative rate.
+
+    So where another site has jumped, "multistep" revises the last step instead. In the true process one of two jumps
+    comes first and the other knows of it. Hence every second site that jumped is redrawn by the new output.
+    """
+
+    _last: _Step | None = None
+
+    @classmethod
+    def serves(cls, name: str, program: Program) -> bool:
+        is_finite = bool(program.site.states) and not program.site.moves
+        return name in _SECOND_ORDER and is_finite and "multistep" in program.kernels
+
+    def advance(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
+        t, s = self.grid[step : step + 2]
+        out, last, start = self.stepper.output(network, x, t), self._last, x
+        if last is None:
+            xs = self.stepper.jumped("step", out, x, t, s, seed)["xs"]
+        else:
+            history = {"seen": x, "previous": last.out, "previous_seen": last.seen}
+            lead: Tensor | float = self.lead(step)
+            if self._revises() and x.numel():
+                start, crowded = self._revised(out, x, step, seed, last, history)
+                lead = lead * ~crowded
+            history |= {"lead": lead, "earlier": self.grid[step - 1]}
+            xs = self.stepper.jumped("multistep", out, start, t, s, seed, history)["xs"]
+        self._last = _Step(out, x, start, xs) if self.lead(step + 1) else None
+        return xs
+
+    def _revises(self) -> bool:
+        program = self.stepper.launcher.program
+        is_tilted = self.stepper.guide is not None and program.predict == "data"
+        return self.name == "multistep" and "revise" in program.kernels and not is_tilted
+
+    def _revised(
+        self, out: Any, x: Tensor, step: int, seed: Tensor, last: _Step, history: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
+        """The state after revision, and the sites that have seen another jump."""
+        stepper, batch = self.stepper, (len(x),)
+        jumped = (last.end != last.start).reshape(len(x), -1)
+        counts = jumped.cumsum(1, dtype=torch.int32)
+        coins = stepper.launcher("uniforms", batch, x.device, {"seed": seed ^ 1}, {"values": (batch, torch.float32)})
+        # A site that a corrector has moved since is no longer where the step left it.
+        crowded = (counts[:, -1:] > jumped).view(x.shape) & (x == last.end)
+        chosen = crowded & ((counts & 1).bool() ^ (coins["values"][:, None] < 0.5)).view(x.shape)
+        stepper = replace(stepper, mask=chosen if stepper.mask is None else chosen & stepper.mask, guide=None)
+        t, s = self.grid[step - 1 : step + 1]
+        return stepper.jumped("revise", out, last.start, t, s, seed ^ 2, history)["xs"], crowded
+
+
+class CountsMultistep(_Extrapolating):
+    """A count's outputs say nothing of its other states, so each step writes down what it expects of the next."""
+
+    _history: dict[str, Tensor] | None = None
+
+    @classmethod
+    def serves(cls, name: str, program: Program) -> bool:
+        return name in _SECOND_ORDER and bool(program.site.moves)
+
+    def advance(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
+        t, s = self.grid[step : step + 2]
+        out = self.stepper.output(network, x, t)
+        real = torch.promote_types(out.dtype, torch.float32)
+        history = self._history or {"expected": x.new_zeros(out.shape, dtype=real), "seen": x}
+        given, layouts = {"lead": self.lead(step), **history}, {"carried": (out.shape, real)}
+        found = self.stepper.jumped("multistep", out, x, t, s, seed, given, layouts)
+        self._history = {"expected": found["carried"], "seen": found["xs"]}
+        return found["xs"]
