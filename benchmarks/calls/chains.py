@@ -13,7 +13,6 @@ from torch import Tensor
 import dmmc
 from dmmc import processes
 
-SITES, SAMPLES = 4, 200_000
 Case = tuple[str, str, dmmc.Model, Callable[[Tensor, Tensor], Tensor], tuple[int, int], Callable[[Tensor], float]]
 
 
@@ -64,36 +63,39 @@ class Exact:
 
 
 def laws(values: int, sites: int) -> dict[str, Tensor]:
-    """Weights over [values] * sites. Few states are likely, which keeps the sampling noise in a histogram low."""
-    generator, shape = torch.Generator().manual_seed(0), (values,) * sites
-    grid = torch.stack(torch.meshgrid(*[torch.arange(values)] * sites, indexing="ij"), -1)
+    """Weights over [values] * sites. Each has few likely states, which keeps the noise in a histogram low."""
+    top, places = values - 1, range(sites)
+    words = {
+        "copies": {(0,) * sites: 4, (top,) * sites: 1},
+        "patterns": {
+            tuple(top * (i % 2) for i in places): 6,
+            tuple(top * (1 - i % 2) for i in places): 3,
+            (values // 2,) * sites: 1,
+        },
+        # Its modes overlap: two of them agree at half of the sites, and the third with each in part.
+        "steps": {tuple(top * (i >= edge) for i in places): weight for edge, weight in ((0, 1), (sites, 3))}
+        | {tuple(values // 2 * (i >= sites // 2) for i in places): 2},
+    }
+    found = {name: torch.zeros((values,) * sites, dtype=torch.float64) for name in words}
+    for name, weights in words.items():
+        for word, weight in weights.items():
+            found[name][word] = weight
+    return found
 
-    def blurred(centres: Tensor, width: float) -> Tensor:
-        bumps = (-(((grid[..., None, :] - centres) / width) ** 2).sum(-1).double() / 2).exp()
-        return bumps @ torch.arange(1.0, len(centres) + 1, dtype=torch.float64)
 
-    alternating = torch.arange(sites) % 2 * (values - 1)
-    modes = torch.stack([alternating, values - 1 - alternating, torch.full((sites,), values // 2)])
-    words = torch.randint(values, (6, sites), generator=generator)
-    # A walk that keeps its level, or goes one up and wraps around.
-    rises = grid.diff() % values
-    walk = (3.0 * (rises == 0) + (rises == 1)).prod(-1) * (grid[..., 0] % (values - 1) == 0)
-    return {"modes": blurred(modes, 0.35), "words": blurred(words, 0.01), "walk": walk.double().view(shape)}
-
-
-_PROCESSES: dict[str, tuple[Callable[[], Any], int, int]] = {
-    # The declaration, its states, and those of them that are data.
-    "uniform": (functools.partial(processes.uniform, 4), 4, 4),
-    "gidd": (functools.partial(processes.gidd, 5), 5, 4),
-    "ordinal": (functools.partial(processes.ordinal, 5, 1.5), 5, 5),
-    "blackout": (processes.blackout, 6, 6),
+_PROCESSES: dict[str, tuple[Callable[[], Any], int, int, tuple[int, int]]] = {
+    # The declaration, its states, those of them that are data, and the samples' shape.
+    "uniform": (functools.partial(processes.uniform, 3), 3, 3, (300_000, 6)),
+    "gidd": (functools.partial(processes.gidd, 4), 4, 3, (300_000, 6)),
+    "ordinal": (functools.partial(processes.ordinal, 5, 1.5), 5, 5, (60_000, 4)),
+    "blackout": (processes.blackout, 6, 6, (50_000, 4)),
 }
 
 
 def cases() -> Iterator[Case]:
     """The process's name, the law's name, the model, the exact network, the samples' shape, and their error."""
-    for process, (declare, states, values) in _PROCESSES.items():
+    for process, (declare, states, values, shape) in _PROCESSES.items():
         model = dmmc.compile(declare())
-        for name, law in laws(values, SITES).items():
-            exact = Exact(model, torch.nn.functional.pad(law, (0, states - values) * SITES))
-            yield process, name, model, exact.net, (SAMPLES, SITES), exact.error
+        for name, law in laws(values, shape[1]).items():
+            exact = Exact(model, torch.nn.functional.pad(law, (0, states - values) * shape[1]))
+            yield process, name, model, exact.net, shape, exact.error

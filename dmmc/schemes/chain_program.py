@@ -36,9 +36,8 @@ def chain_program(law: TargetRateLaw, site: Site, predict: str | None, t_min: fl
 
     last = max(1, np.count_nonzero(exposure <= -np.log(FAINTEST_SIGNAL)))
     # Where noise looks like data, it may be unclear to the end which site is wrong, and the rates then grow as 1/t.
-    # Steps crowd there, but not below t_min.
-    floor = 10 * FIRST_NOISE
-    effort = np.sqrt(jumped + floor) - np.sqrt(floor) if states.can_be_revised else jumped
+    # Steps crowd there, down to about t_min.
+    effort = np.sqrt(jumped + FIRST_NOISE) - np.sqrt(FIRST_NOISE) if states.can_be_revised else jumped
     times, progress = np.append(0, times[:last]), np.append(0, (effort + slowness * exposure)[:last])
     memory = np.append(1, np.exp(-exposure[:last]))
     if predict == "data":

@@ -67,7 +67,7 @@ class ChainSolvers:
             summary = "One backward step from t to s, under a potential."
             kernels.append(self._drawn("guided", summary, law.scale * law.weight(COLUMN), law.stay))
         if self.states.can_be_revised:
-            kernels.append(self._revise())
+            kernels.append(self._retract())
         return kernels
 
     def _leap(self) -> Kernel:
@@ -91,20 +91,13 @@ class ChainSolvers:
         summary = "One backward step from t to s, by the last two outputs."
         return self._drawn("multistep", summary, fn.maximum(jumps, 0.0), fn.maximum(stay, 0.0))
 
-    def _revise(self) -> Kernel:
-        """The step from x ended at "seen", by the "previous" output. This gives it the law by "out", made at s.
-
-        As few sites as possible change, by the maximal coupling of the two laws.
-        """
+    def _retract(self) -> Kernel:
+        """A step jumped from x to "seen" by the "previous" output. It is taken back by as much as "multistep" cuts off."""
         last, call = self._call(self.previous, _PREVIOUS_SEEN, self.now), self._call(self.chain.out, SEEN, self.then)
-        old, new, stayed = self._chances(last), self._chances(call), fn.equal(call.seen, self.x)
-        before, after = (fn.where(stayed, law.stay, law.scale * law.weight(call.seen)) for law in (old, new))
-        gain = new.scale * new.weight(COLUMN) - old.scale * old.weight(COLUMN)
-        gain = fn.where(fn.equal(COLUMN, self.x), new.stay - old.stay, gain)
-        other = named("other", column_pick(fn.maximum(gain, 0.0), uniform(1)))
-        xs = fn.where((self.chance * before < before - after) & (other >= 0), other, call.seen)
-        active = self.chain.working & last.known & call.known & (~stayed | self._may_jump(self.steps.arrived))
-        return self.steps.backward("revise", "Redraws the last step, by the output at its end.", active, xs, SEEN)
+        old, new = (law.scale * law.weight(call.seen) for law in map(self._chances, (last, call)))
+        xs = fn.where(self.chance * LEAD * old < LEAD * old - (1 + LEAD) * new, self.x, call.seen)
+        active = self.chain.working & last.known & call.known
+        return self.steps.backward("retract", "Takes back a jump that the next output rules against.", active, xs, SEEN)
 
     def _call(self, out: Buffer, state: Node, at: _Instant) -> _Call:
         seen = named("seen", fn.where((state >= 0) & (state < self.states.n), state, 0))

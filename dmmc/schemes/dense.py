@@ -16,7 +16,7 @@ _STEPS = {
     "step": "Draws x_s, given its chances by Bayes' rule.",
     "guided": "Draws x_s, given its chances under a potential.",
     "multistep": "Draws x_s, given its chances by the last two outputs.",
-    "revise": "Redraws the last step, given its chances by the output at its end.",
+    "retract": "Takes back a jump, given the chance of that.",
     "leap": "Draws x_s, given the chance of each single jump.",
     "forward": "Draws a later state from its row of the transition law.",
 }
@@ -62,7 +62,7 @@ def _draws(n: int) -> list[Kernel]:
     return [
         kernel("corrupt", "Draws x_t from its row of the transition law.", "xt", X0),
         kernel("start", "Draws the first state from its row of the transition law.", "xt", X0),
-        *(kernel(name, summary, "xs", SEEN if name == "revise" else XT, usable) for name, summary in _STEPS.items()),
+        *(kernel(name, summary, "xs", SEEN if name == "retract" else XT, usable) for name, summary in _STEPS.items()),
     ]
 
 

@@ -92,7 +92,7 @@ def dense_program(law: DenseLaw, site: Site, predict: str | None, t_min: float |
     named = {kernel.name: kernel for kernel in kernels}
     if predict == "log_ratio" and not connected:
         # Once a site has moved, its earlier ratios say nothing of its new neighbours.
-        del named["multistep"], named["revise"]
+        del named["multistep"], named["retract"]
     # As with masking, a later call makes up for little where every jump leads to a reserved state.
     is_revisable = survey.links.any(axis=0)[np.setdiff1d(np.arange(site.states), site.reserved)].any()
     solver = "multistep" if "multistep" in named and is_revisable else "euler"

@@ -15,7 +15,7 @@ from dmmc.schemes.common import on_modelled_sites
 X0, XT, ORIGIN = (Buffer(name, Kind.INT, Level.ROW)[0] for name in ("x0", "xt", "origin"))
 INFORMED = Buffer("informed", Kind.FLOAT, Level.CONSTANT)[0]
 # A multistep method adds this multiple of the change since the network's last call.
-LEAD = Buffer("lead", Kind.FLOAT, Level.ROW)[0]
+LEAD = Buffer("lead", Kind.FLOAT, Level.CONSTANT)[0]
 # The state that an estimate is for, which need not be the one that a step starts from.
 SEEN = Buffer("seen", Kind.INT, Level.ROW)[0]
 UNUSABLE = "The network's output {place} is not usable: it holds NaN or +inf, or rules out every state."

@@ -11,7 +11,7 @@ from dmmc.runtime.dense.call import _LEAST_LIKELIHOOD, _TINY, Call
 
 
 class Steps(Call):
-    """ "out" was made at the state "seen", and "previous" at "previous_seen". "tilt" holds a potential's log ratios.
+    """The output "out" was made at the state "seen", and "previous" at "previous_seen". "tilt" holds a potential's log ratios.
 
     An output gives a φ at any time, and so by Bayes' rule the law of a step from any state.
     """
@@ -34,18 +34,19 @@ class Steps(Call):
         seen, lead = self._state("previous_seen"), self.given["lead"]
         new, old = self._chances("out", self._state("seen"), "now"), self._chances("previous", seen, "past")
         known = self._is_trained(seen, "past") & old.sum(-1, keepdim=True).isfinite()
-        extrapolated = new + (lead[..., None] if isinstance(lead, Tensor) else lead) * (new - old)
+        extrapolated = new + lead * (new - old)
         return self._run("multistep", chances=extrapolated.clamp(min=0).where(known, new))
 
-    def revise(self) -> dict[str, Tensor]:
-        """The step ended at "seen". The maximal coupling gives it the law by "out", made there, with the least change."""
-        seen, before = self._state("seen"), self._state("previous_seen")
+    def retract(self) -> dict[str, Tensor]:
+        """A step jumped to "seen" by the "previous" output. It is taken back by as much as `multistep` cuts off."""
+        seen, before, lead = self._state("seen"), self._state("previous_seen"), self.given["lead"]
         new, old, here = self._chances("out", seen, "then"), self._chances("previous", before, "now"), seen[..., None]
-        gain = (new - old).clamp(min=0)
-        known = self._is_trained(seen, "then") & self._is_trained(before, "now") & (gain.sum(-1, keepdim=True) > 0)
-        moving = (1 - new.gather(-1, here) / old.gather(-1, here)).nan_to_num(0).clamp(0, 1)
-        chances = (gain * (moving / gain.sum(-1, keepdim=True))).where(known, 0)
-        return self._run("revise", chances=chances.scatter(-1, here, (1 - moving).where(known, 1)))
+        known = self._is_trained(seen, "then") & self._is_trained(before, "now")
+        kept = (
+            ((1 + lead) / lead * new.gather(-1, here) / old.gather(-1, here)).nan_to_num(1).clamp(max=1).where(known, 1)
+        )
+        chances = torch.zeros_like(new).scatter_(-1, self.target[..., None], 1 - kept).scatter_add_(-1, here, kept)
+        return self._run("retract", chances=chances)
 
     def _state(self, name: str) -> Tensor:
         state: Tensor = self.given[name]

@@ -68,10 +68,9 @@ class _Step(NamedTuple):
 
 
 class FiniteMultistep(_Extrapolating):
-    """No extrapolation takes back two jumps that were made at once and do not go together: it would need a negative rate.
+    """Two jumps that were made at once may not go together, and only a negative rate would make up for that.
 
-    So where another site has jumped, "multistep" revises the last step instead. In the true process one of two jumps
-    comes first and the other knows of it. Hence every second site that jumped is redrawn by the new output.
+    "multistep" stays of second order by taking back one of the two instead, with the chance that was cut off.
     """
 
     _last: _Step | None = None
@@ -87,35 +86,24 @@ class FiniteMultistep(_Extrapolating):
         if last is None:
             xs = self.stepper.jumped("step", out, x, t, s, seed)["xs"]
         else:
-            history = {"seen": x, "previous": last.out, "previous_seen": last.seen}
-            lead: Tensor | float = self.lead(step)
-            if self._revises() and x.numel():
-                start, crowded = self._revised(out, x, step, seed, last, history)
-                lead = lead * ~crowded
-            history |= {"lead": lead, "earlier": self.grid[step - 1]}
-            xs = self.stepper.jumped("multistep", out, start, t, s, seed, history)["xs"]
+            history = {"seen": x, "previous": last.out, "previous_seen": last.seen, "lead": self.lead(step)}
+            if self.name == "multistep" and "retract" in self.stepper.launcher.program.kernels and x.numel():
+                retracting = replace(self.stepper, mask=self._doubtful(x, last, seed ^ 1), guide=None)
+                start = retracting.jumped("retract", out, last.start, self.grid[step - 1], t, seed ^ 2, history)["xs"]
+            xs = self.stepper.jumped("multistep", out, start, t, s, seed, history | {"earlier": self.grid[step - 1]})[
+                "xs"
+            ]
         self._last = _Step(out, x, start, xs) if self.lead(step + 1) else None
         return xs
 
-    def _revises(self) -> bool:
-        program = self.stepper.launcher.program
-        is_tilted = self.stepper.guide is not None and program.predict == "data"
-        return self.name == "multistep" and "revise" in program.kernels and not is_tilted
-
-    def _revised(
-        self, out: Any, x: Tensor, step: int, seed: Tensor, last: _Step, history: dict[str, Any]
-    ) -> tuple[Tensor, Tensor]:
-        """The state after revision, and the sites that have seen another jump."""
-        stepper, batch = self.stepper, (len(x),)
-        jumped = (last.end != last.start).reshape(len(x), -1)
+    def _doubtful(self, x: Tensor, last: _Step, seed: Tensor) -> Tensor:
+        """Every second site that has jumped, from a random first, in the samples where several have."""
+        jumped, batch = (last.end != last.start).reshape(len(x), -1), (len(x),)
         counts = jumped.cumsum(1, dtype=torch.int32)
-        coins = stepper.launcher("uniforms", batch, x.device, {"seed": seed ^ 1}, {"values": (batch, torch.float32)})
+        coins = self.stepper.launcher("uniforms", batch, x.device, {"seed": seed}, {"values": (batch, torch.float32)})
+        chosen = jumped & (counts[:, -1:] > 1) & ((counts & 1).bool() ^ (coins["values"][:, None] < 0.5))
         # A site that a corrector has moved since is no longer where the step left it.
-        crowded = (counts[:, -1:] > jumped).view(x.shape) & (x == last.end)
-        chosen = crowded & ((counts & 1).bool() ^ (coins["values"][:, None] < 0.5)).view(x.shape)
-        stepper = replace(stepper, mask=chosen if stepper.mask is None else chosen & stepper.mask, guide=None)
-        t, s = self.grid[step - 1 : step + 1]
-        return stepper.jumped("revise", out, last.start, t, s, seed ^ 2, history)["xs"], crowded
+        return chosen.view(x.shape) & (x == last.end)
 
 
 class CountsMultistep(_Extrapolating):
