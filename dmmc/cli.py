@@ -40,14 +40,22 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--seed", type=int, default=0, help="of the data, the training and the samples")
     demo.set_defaults(run=_demo)
 
-    show = commands.add_parser("show", help="print a generator's derivation, or write it as LaTeX")
+    show = commands.add_parser("show", help="print a generator's derivation, or write it as LaTeX or HTML")
     show.add_argument("spec", help="spec.py, spec.py:name, or a name from dmmc.processes")
-    show.add_argument("-o", "--output", type=Path, help="a .tex file to write, in place of printing")
+    show.add_argument("-o", "--output", type=Path, help="a .tex or .html file to write, in place of printing")
     show.set_defaults(run=_show)
 
     check = commands.add_parser("check", help="test a generator numerically; the exit status is 1 if a test fails")
     check.add_argument("spec", help="as for show")
     check.set_defaults(run=_check)
+
+    export = commands.add_parser("compile", help="write a generator's model as a package that runs without dmmc")
+    export.add_argument("spec", help="as for show")
+    export.add_argument("-o", "--output", type=Path, required=True, help="the package's folder")
+    export.add_argument("--predict", help="what the network returns, as in dmmc.compile")
+    export.add_argument("--objective", default="auto", help="as in dmmc.compile")
+    export.add_argument("--t-min", type=float, help="the earliest time that training covers")
+    export.set_defaults(run=_compile)
     return parser
 
 
@@ -62,8 +70,10 @@ def _show(arguments: argparse.Namespace) -> None:
     if arguments.output is None:
         print(dmmc.derive(_generator(arguments.spec)).text())
     else:
-        _check_output(arguments.output, ".tex")
-        arguments.output.write_text(dmmc.derive(_generator(arguments.spec)).document(), encoding="utf-8")
+        _check_output(arguments.output, ".tex", ".html")
+        derivation = dmmc.derive(_generator(arguments.spec))
+        content = derivation.document() if arguments.output.suffix.lower() == ".tex" else derivation.html()
+        arguments.output.write_text(content, encoding="utf-8")
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -71,6 +81,12 @@ def _check(arguments: argparse.Namespace) -> None:
     print(report)
     if not report.ok:
         raise Error(f"{arguments.spec} failed its check.")
+
+
+def _compile(arguments: argparse.Namespace) -> None:
+    generator = _generator(arguments.spec)
+    model = dmmc.compile(generator, arguments.predict, objective=arguments.objective, t_min=arguments.t_min)
+    print(f"Wrote the package {model.export(arguments.output)}.")
 
 
 def _check_output(path: Path, *suffixes: str) -> None:
