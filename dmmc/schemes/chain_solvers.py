@@ -29,7 +29,7 @@ class _Instant(NamedTuple):
 
 
 class _Call(NamedTuple):
-    """An output, with the state and the time that it was made at. At a state that nothing jumps to, it is not `known`."""
+    """An output, and the state and time that it was made at. It is not `known` at a state that nothing jumps to."""
 
     out: Buffer
     seen: Node
@@ -92,7 +92,7 @@ class ChainSolvers:
         return self._drawn("multistep", summary, fn.maximum(jumps, 0.0), fn.maximum(stay, 0.0))
 
     def _retract(self) -> Kernel:
-        """A step jumped from x to "seen" by the "previous" output. It is taken back by as much as "multistep" cuts off."""
+        """A step jumped from x to "seen" by the "previous" output. Undoes it by as much as "multistep" cuts off."""
         last, call = self._call(self.previous, _PREVIOUS_SEEN, self.now), self._call(self.chain.out, SEEN, self.then)
         old, new = (law.scale * law.weight(call.seen) for law in map(self._chances, (last, call)))
         xs = fn.where(self.chance * LEAD * old < LEAD * old - (1 + LEAD) * new, self.x, call.seen)
@@ -130,7 +130,7 @@ class ChainSolvers:
         return _Chances(weight, named("scale", steps.arrived / total), named("stay", stay / total))
 
     def _tilted(self, weight: _ByState) -> tuple[_ByState, Node]:
-        """The weights times h(y)/h(x), in a unit that keeps them in range, and 1 in that unit."""
+        """The columns' weights times h(y)/h(x), in a unit that keeps them in range, and 1 in that unit."""
         factors, peak = softmax_terms(self.steps.tilt, weight(COLUMN) > 0, least_peak=-1e30)
 
         def tilted(y: Node) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from dmmc.runtime.dense.call import _LEAST_LIKELIHOOD, _TINY, Call
 
+_PER_SITE = ("out", "seen", "previous", "previous_seen", "mask")
+
 
 class Steps(Call):
-    """The output "out" was made at the state "seen", and "previous" at "previous_seen". "tilt" holds a potential's log ratios.
+    """The network saw the state "seen" for "out", and "previous_seen" for "previous". "tilt" is log h(y)/h(x).
 
     An output gives a φ at any time, and so by Bayes' rule the law of a step from any state.
     """
@@ -38,15 +41,27 @@ class Steps(Call):
         return self._run("multistep", chances=extrapolated.clamp(min=0).where(known, new))
 
     def retract(self) -> dict[str, Tensor]:
-        """A step jumped to "seen" by the "previous" output. It is taken back by as much as `multistep` cuts off."""
-        seen, before, lead = self._state("seen"), self._state("previous_seen"), self.given["lead"]
-        new, old, here = self._chances("out", seen, "then"), self._chances("previous", before, "now"), seen[..., None]
+        """A step jumped to "seen" by the "previous" output. Undoes it by as much as `multistep` cuts off."""
+        doubtful, seen = self.given["mask"], self._state("seen")[..., None]
+        kept = torch.ones_like(seen, dtype=torch.float64)
+        if doubtful.any():
+            kept[doubtful] = self._only(doubtful)._chance_of_keeping()[0]
+        chances = kept.new_zeros(*doubtful.shape, self.law.n).scatter_(-1, self.target[..., None], 1 - kept)
+        return self._run("retract", chances=chances.scatter_add_(-1, seen, kept))
+
+    def _only(self, sites: Tensor) -> Steps:
+        """These sites as one sample, which they can be since a solver's times are the same for all."""
+        few = copy.copy(self)
+        few.given = self.given | {name: self.given[name][sites][None] for name in _PER_SITE}
+        few.target = self.target[sites][None]
+        return few
+
+    def _chance_of_keeping(self) -> Tensor:
+        seen, before, lead = self.given["seen"], self.given["previous_seen"], self.given["lead"]
+        ratio = self._chances("out", seen, "then") / self._chances("previous", before, "now")
         known = self._is_trained(seen, "then") & self._is_trained(before, "now")
-        kept = (
-            ((1 + lead) / lead * new.gather(-1, here) / old.gather(-1, here)).nan_to_num(1).clamp(max=1).where(known, 1)
-        )
-        chances = torch.zeros_like(new).scatter_(-1, self.target[..., None], 1 - kept).scatter_add_(-1, here, kept)
-        return self._run("retract", chances=chances)
+        kept: Tensor = (1 + lead) / lead * ratio.gather(-1, seen[..., None])
+        return kept.nan_to_num(1).clamp(max=1).where(known, 1)
 
     def _state(self, name: str) -> Tensor:
         state: Tensor = self.given[name]

@@ -90,14 +90,16 @@ class FiniteMultistep(_Extrapolating):
             if self.name == "multistep" and "retract" in self.stepper.launcher.program.kernels and x.numel():
                 retracting = replace(self.stepper, mask=self._doubtful(x, last, seed ^ 1), guide=None)
                 start = retracting.jumped("retract", out, last.start, self.grid[step - 1], t, seed ^ 2, history)["xs"]
-            xs = self.stepper.jumped("multistep", out, start, t, s, seed, history | {"earlier": self.grid[step - 1]})[
-                "xs"
-            ]
+            given = history | {"earlier": self.grid[step - 1]}
+            xs = self.stepper.jumped("multistep", out, start, t, s, seed, given)["xs"]
         self._last = _Step(out, x, start, xs) if self.lead(step + 1) else None
         return xs
 
     def _doubtful(self, x: Tensor, last: _Step, seed: Tensor) -> Tensor:
-        """Every second site that has jumped, from a random first, in the samples where several have."""
+        """Every second site that has jumped, from a random first, in the samples where several have.
+
+        A lone jump is left alone. An inexact network may well disagree with itself about it, however short the step.
+        """
         jumped, batch = (last.end != last.start).reshape(len(x), -1), (len(x),)
         counts = jumped.cumsum(1, dtype=torch.int32)
         coins = self.stepper.launcher("uniforms", batch, x.device, {"seed": seed}, {"values": (batch, torch.float32)})

@@ -108,7 +108,7 @@ class Confidence(_Revealing):
         tilt = self._tilt(x, t, masked)
         confidence = self._run("confidence", x, torch.promote_types(out.dtype, torch.float32), out=out, **tilt)
         ranks = confidence.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
-        remaining = (self._at_first * (self._share(s) / self._share(self.grid[0]) if s else 0.0)).round()
+        remaining = (self._at_first * (self._share(s) / self._share(self.grid[0]) if self._share(s) else 0.0)).round()
         return self._revealed(out, x, masked & (ranks < (masked.sum(1) - remaining)[:, None]), seed, tilt)
 
 
