@@ -12,18 +12,18 @@ PACKAGE = Path(__file__).parents[1] / "dmmc"
 ALLOWED = {
     "ir": set(),
     "emit": {"ir"},
-    "runtime": {"ir", "emit", "torch", "numpy", "numba", "llvmlite", "triton", "tqdm"},
-    "language": {"sympy", "numpy", "mpmath", "scipy", "torch"},
+    "runtime": {"ir", "emit", "torch", "numpy", "numba", "llvmlite", "triton", "tqdm", "matplotlib"},
+    "language": {"dmmc", "sympy", "numpy", "mpmath", "scipy", "torch"},
     "calculus": {"language", "sympy", "numpy", "mpmath", "scipy"},
     "jumps": {"language", "calculus", "sympy", "numpy", "scipy"},
     "laws": {"language", "calculus", "jumps", "ir", "sympy", "numpy"},
     "lower": {"language", "laws", "ir", "sympy", "numpy", "scipy"},
     "schemes": {"language", "calculus", "jumps", "laws", "lower", "ir", "sympy", "numpy"},
-    "display": {"language", "calculus", "laws", "sympy"},
+    "display": {"language", "calculus", "laws", "sympy", "latex2mathml"},
     "checking": {"language", "jumps", "laws", "ir", "runtime", "compiler", "sympy", "numpy", "scipy", "torch"},
     "adapters": {"compiler", "processes", "language", "runtime", "sympy", "torch"},
     "processes": {"language", "sympy", "torch"},
-    "training": {"ir", "runtime", "torch", "numpy", "scipy", "tqdm"},
+    "training": {"ir", "runtime", "checking", "torch", "numpy", "scipy", "tqdm"},
 }
 
 
@@ -31,7 +31,8 @@ def imported_by(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             for name in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
-                yield node.names[0].name if name == "dmmc" else name.removeprefix("dmmc.").split(".")[0]
+                is_part = name == "dmmc" and isinstance(node, ast.ImportFrom)
+                yield node.names[0].name if is_part else name.removeprefix("dmmc.").split(".")[0]
 
 
 @pytest.mark.parametrize("layer", sorted(path.parent.name for path in PACKAGE.glob("*/__init__.py")))
