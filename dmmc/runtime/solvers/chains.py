@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dmmc.ir.program import Program
+from dmmc.ir.program import Pace, Program
 from dmmc.runtime.network import Network
 from dmmc.runtime.solvers.base import Solver
 from dmmc.runtime.stepping import Stepper
@@ -40,12 +40,11 @@ class _Extrapolating(Solver):
     """Steps by μ + lead · (μ − μ′), cut off at zero, where μ′ is what the last output implies by now.
 
     "multistep" does so at every step, and the θ-trapezoidal rule at every second one, for both. Widths are measured
-    in the process's own pace, in which the default grid is even.
+    in the `pace`, in which the default grid is even.
     """
 
-    def __init__(self, name: str, stepper: Stepper, grid: list[float]) -> None:
-        super().__init__(name, stepper, grid)
-        pace = stepper.launcher.program.pace
+    def __init__(self, name: str, stepper: Stepper, grid: list[float], pace: Pace) -> None:
+        super().__init__(name, stepper, grid, pace)
         self._widths: list[float] = (-np.diff(np.interp(grid, pace.times, pace.progress))).tolist()
 
     def lead(self, step: int) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dmmc.ir.program import Program
+from dmmc.ir.program import Pace, Program
 from dmmc.runtime.inputs import Time
 from dmmc.runtime.network import Network
 from dmmc.runtime.selection import launch_rows
@@ -20,8 +20,8 @@ from dmmc.runtime.stepping import Stepper
 class _Revealing(Solver):
     """`_shares` is the share of sites that are masked at each of `_times`."""
 
-    def __init__(self, name: str, stepper: Stepper, grid: list[float]) -> None:
-        super().__init__(name, stepper, grid)
+    def __init__(self, name: str, stepper: Stepper, grid: list[float], pace: Pace) -> None:
+        super().__init__(name, stepper, grid, pace)
         program = stepper.launcher.program
         self._times, self._shares = np.array(program.pace.times), 1 - np.array(program.memory)
 
@@ -53,6 +53,7 @@ class FirstHitting(_Revealing):
     Those times do not depend on the network, and are all drawn in the first step.
     """
 
+    follows_grid = False
     _order: Tensor
     _hits: Tensor
 
