@@ -82,15 +82,13 @@ def assert_order(solver, errors, steps):
 @pytest.mark.parametrize(("name", "predict"), FINITE)
 def test_order_on_many_sites(name, predict, solver):
     """The error is in the covariance of two sites, which is 25/81."""
-    model, net, sites, steps = compiled(name, predict), two_modes(name).network(predict), 12, (14, 36)
+    model, net, sites = compiled(name, predict), two_modes(name).network(predict), 12
+    # On the default grid, a second-order error is soon lost in the noise. Even times keep it in sight.
+    steps = (14, 36) if solver in SECOND_ORDER else (6, 16)
     errors = []
     for count in steps:
-        x = (
-            model.sample(
-                net, (6000, sites), steps=np.linspace(1, 0, count + 1), solver=solver, generator=seeded()
-            ).double()
-            - 1
-        )
+        times = np.linspace(1, 0, count + 1) if solver in SECOND_ORDER else count
+        x = model.sample(net, (6000, sites), steps=times, solver=solver, generator=seeded()).double() - 1
         errors.append(float((x.sum(1) ** 2 - (x**2).sum(1)).mean()) / (sites * (sites - 1)) - 25 / 81)
     assert_order(solver, errors, steps)
 
