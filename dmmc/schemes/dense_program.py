@@ -94,7 +94,7 @@ def dense_program(law: DenseLaw, site: Site, predict: str | None, t_min: float |
         # Once a site has moved, its earlier ratios say nothing of its new neighbours.
         del named["multistep"], named["retract"]
     # As with masking, a later call makes up for little where every jump leads to a reserved state.
-    is_revisable = survey.links.any(axis=0)[np.setdiff1d(np.arange(site.states), site.reserved)].any()
+    is_revisable = np.delete(survey.links, list(site.reserved), axis=1).any()
     solver = "multistep" if "multistep" in named and is_revisable else "euler"
     return Program(site, predict, law.end_time, t_min, named, pace, (), rates=rates, solver=solver)
 
