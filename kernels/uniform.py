@@ -14,33 +14,37 @@ def corrupt_coefficients(t_ptr, horizon_ptr, parameters_ptr, coefficients_ptr, s
     t = tl.load(t_ptr + sample, mask=inside, other=0)
     horizon = lib.per_row(tl.load(horizon_ptr), sample)
     v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
+    v2 = tl.where(v1, tl.full([], 0, tl.int64), tl.full([], 3, tl.int64))
+    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v2, tl.float64), mask=inside)
     parameter = lib.per_row(tl.load(parameters_ptr + 1), sample)  # 'sigma_min'
     parameter_2 = lib.per_row(tl.load(parameters_ptr), sample)  # 'sigma_max'
     t_2 = tl.where(horizon < t, horizon, t)
-    v2 = parameter * lib.expm1(tl.log(parameter_2 / parameter) * t_2)
-    v3 = -v2
-    m_t = lib.wide(-1.9897725689953638e-05) * lib.expm1(v3)
-    v4 = 50257.0 * m_t
-    alpha_t = tl.exp(v3)  # p_t(y | x0) = alpha [y = x0] + m(y)
-    v5 = v4 + alpha_t
-    v6 = 0.0 < alpha_t
-    v7 = 50256.0 * m_t
-    v8 = 1.0 / m_t * v5
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v1, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, v5, mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, v4, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, tl.cast(v6, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, v7, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, v8, mask=inside)
+    v3 = parameter * lib.expm1(tl.log(parameter_2 / parameter) * t_2)
+    v4 = -v3
+    m_t = lib.wide(-1.9897725689953638e-05) * lib.expm1(v4)
+    v5 = 50257.0 * m_t
+    alpha_t = tl.exp(v4)  # p_t(y | x0) = alpha [y = x0] + m(y)
+    v6 = v5 + alpha_t
+    tl.store(coefficients_ptr + 1 * samples + sample, v6, mask=inside)
+    tl.store(coefficients_ptr + 2 * samples + sample, v5, mask=inside)
+    v7 = 0.0 < alpha_t
+    tl.store(coefficients_ptr + 3 * samples + sample, tl.cast(v7, tl.float64), mask=inside)
+    v8 = 50256.0 * m_t
+    tl.store(coefficients_ptr + 4 * samples + sample, v8, mask=inside)
+    v9 = 1.0 / m_t * v6
+    tl.store(coefficients_ptr + 5 * samples + sample, v9, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def corrupt(
     x0_ptr,
+    t_ptr,
     seed_ptr,
     xt_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -54,21 +58,29 @@ def corrupt(
     inside = row < rows
     sample = lib.sample_of(start, lane, sites, samples, ALIGNED)
     seed = tl.load(seed_ptr)
-    v1 = lib.per_row(tl.load(coefficients_ptr + 0 * samples + sample), row) != 0
+    v1 = tl.cast(tl.load(coefficients_ptr + 0 * samples + sample), tl.int64)
     v2 = tl.load(coefficients_ptr + 1 * samples + sample)
     v3 = tl.load(coefficients_ptr + 2 * samples + sample)
     v4 = lib.per_row(tl.load(coefficients_ptr + 3 * samples + sample), row) != 0
     v5 = tl.load(coefficients_ptr + 4 * samples + sample)
     v6 = tl.load(coefficients_ptr + 5 * samples + sample)
     x0 = tl.load(x0_ptr + row, mask=inside, other=0)
-    v7 = v1 & ((0 <= x0) & (x0 < 50257))
+    v7 = tl.where((0 <= x0) & (x0 < 50257), tl.full([], 0, tl.int64), tl.full([], 2, tl.int64))
+    fault = tl.where(v7 < v1, v1, v7)
     v8 = lib.uniform(seed, 0, row).to(tl.float64)
     v9 = v2 * v8
     v10 = (tl.where(v9 < v5, v6 * v8, lib.wide(50256.0))).to(tl.int64)
     drawn = tl.where(v4 & (v3 <= v9), tl.full([], -1, tl.int64), v10)  # -1 keeps the start
     v11 = tl.where(drawn < 0, x0, drawn)
-    lib.report(faults_ptr, inside & ~v7)
-    lib.store(xt_ptr + row, v11, inside)
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 3 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr + culprit // sites, 1)
+            lib.quote(faults_ptr + 4, x0_ptr + culprit, 1)
+    sound = (fault_rank == 0)
+    lib.store(xt_ptr + row, tl.where(sound, v11, 0), inside)
 
 
 @triton.jit
@@ -95,41 +107,45 @@ def loss_coefficients(
     v3 = -(parameter_2 * lib.expm1(v2))
     m_t = lib.wide(-1.9897725689953638e-05) * lib.expm1(v3)
     active = (0.0 < rate) & (0.0 < m_t)
+    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(active, tl.float64), mask=inside)
     v4 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
-    v5 = v4 & (0.0 < t)
-    v6 = 50257.0 * m_t - m_t
-    v7 = 1.0 / m_t
+    v5 = tl.where(0.0 < t, tl.full([], 0, tl.int64), tl.full([], 4, tl.int64))
+    v6 = tl.where(v4, v5, tl.full([], 5, tl.int64))
+    tl.store(coefficients_ptr + 1 * samples + sample, tl.cast(v6, tl.float64), mask=inside)
+    tl.store(coefficients_ptr + 2 * samples + sample, m_t, mask=inside)
+    v7 = 50257.0 * m_t - m_t
+    tl.store(coefficients_ptr + 3 * samples + sample, v7, mask=inside)
+    v8 = 1.0 / m_t
+    tl.store(coefficients_ptr + 4 * samples + sample, v8, mask=inside)
     alpha_t = tl.exp(v3)  # p_t(y | x0) = alpha [y = x0] + m(y)
-    v8 = 1.0 / (alpha_t + m_t)
-    v9 = 1.0 / tl.where(m_t < lib.wide(1e-30), lib.wide(1e-30), m_t)
+    v9 = 1.0 / (alpha_t + m_t)
+    tl.store(coefficients_ptr + 5 * samples + sample, v9, mask=inside)
+    tl.store(coefficients_ptr + 6 * samples + sample, alpha_t, mask=inside)
+    v10 = 1.0 / tl.where(m_t < lib.wide(1e-30), lib.wide(1e-30), m_t)
+    tl.store(coefficients_ptr + 7 * samples + sample, v10, mask=inside)
+    tl.store(coefficients_ptr + 8 * samples + sample, rate, mask=inside)
     scale = lib.per_row(tl.load(scale_ptr), sample)
     weight = tl.load(weight_ptr + sample, mask=inside, other=0)
-    v10 = scale * weight
-    v11 = rate * v10
-    v12 = -m_t
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(active, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, tl.cast(v5, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 2 * samples + sample, m_t, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, v6, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, v7, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, v8, mask=inside)
-    tl.store(coefficients_ptr + 6 * samples + sample, alpha_t, mask=inside)
-    tl.store(coefficients_ptr + 7 * samples + sample, v9, mask=inside)
-    tl.store(coefficients_ptr + 8 * samples + sample, rate, mask=inside)
-    tl.store(coefficients_ptr + 9 * samples + sample, v10, mask=inside)
-    tl.store(coefficients_ptr + 10 * samples + sample, v11, mask=inside)
-    tl.store(coefficients_ptr + 11 * samples + sample, v12, mask=inside)
+    v11 = scale * weight
+    tl.store(coefficients_ptr + 9 * samples + sample, v11, mask=inside)
+    v12 = rate * v11
+    tl.store(coefficients_ptr + 10 * samples + sample, v12, mask=inside)
+    v13 = -m_t
+    tl.store(coefficients_ptr + 11 * samples + sample, v13, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def loss(
     out_ptr,
     x0_ptr,
     xt_ptr,
+    t_ptr,
     total_ptr,
     gradient_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -143,7 +159,7 @@ def loss(
     inside = row < rows
     sample = lib.sample_of(start, lane, sites, samples, ALIGNED)
     active = lib.per_row(tl.load(coefficients_ptr + 0 * samples + sample), row) != 0
-    v1 = lib.per_row(tl.load(coefficients_ptr + 1 * samples + sample), row) != 0
+    v1 = tl.cast(tl.load(coefficients_ptr + 1 * samples + sample), tl.int64)
     m_t = tl.load(coefficients_ptr + 2 * samples + sample)
     v2 = tl.load(coefficients_ptr + 3 * samples + sample)
     v3 = tl.load(coefficients_ptr + 4 * samples + sample)
@@ -158,193 +174,224 @@ def loss(
     v9 = (0 <= x0) & (x0 < 50257)
     xt = tl.load(xt_ptr + row, mask=inside, other=0)
     v10 = (0 <= xt) & (xt < 50257)
-    v11 = v1 & v9 & v10
-    lib.report(faults_ptr, inside & ~v11)
-    live = inside & active
+    v11 = tl.where(v10, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
+    v12 = tl.where(v9, v11, tl.full([], 3, tl.int64))
+    fault = tl.where(v12 < v1, v1, v12)
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 5 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr + culprit // sites, 1)
+            lib.quote(faults_ptr + 4, x0_ptr + culprit, 1)
+            lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
+    sound = (fault_rank == 0)
+    live = inside & sound & active
+    skew = (start * 50257 % 8).to(tl.int32)
     if lib.some(live):
         xt_2 = tl.where(v10, xt, tl.full([], 0, tl.int64))
         x0_2 = tl.where(v9, x0, tl.full([], 0, tl.int64))
-        v12 = xt_2 == x0_2
-        v13 = tl.where(v12, lib.wide(0.0), m_t)
-        v14 = v2 - v13
+        v13 = xt_2 == x0_2
+        v14 = tl.where(v13, lib.wide(0.0), m_t)
+        v15 = v2 - v14
         out = tl.load(out_ptr + row * 50257 + x0_2, mask=inside, other=0).to(tl.float64)
         out_2 = tl.load(out_ptr + row * 50257 + xt_2, mask=inside, other=0).to(tl.float64)
-        p_x = m_t + tl.where(v12, alpha_t, lib.wide(0.0))  # p(x | x0)
-        v15 = alpha_t * p_x
-        v16 = alpha_t + v13
-        v17 = 0.0 < v13
-        v18 = tl.where(v17, v13, lib.wide(1.0))
-        v19 = v7 * (1.0 / p_x)
-        v20 = tl.where(v12, lib.wide(0.0), v19) * v16
-        v21 = 1.0 / v16
-        v22 = v19 * v14
-        row_peak = tl.full([ROWS, 1024], float("-inf"), tl.float32)
-        for block in range(50):
-            column = block * 1024 + tl.arange(0, 1024)[None, :]
-            in_columns = column < 50257
-            wanted = live & in_columns
-            out_3 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            row_peak = tl.maximum(row_peak, tl.where(wanted, out_3, float("-inf")))
+        p_x = m_t + tl.where(v13, alpha_t, lib.wide(0.0))  # p(x | x0)
+        v16 = alpha_t * p_x
+        v17 = alpha_t + v14
+        v18 = 0.0 < v14
+        v19 = tl.where(v18, v14, lib.wide(1.0))
+        v20 = v7 * (1.0 / p_x)
+        v21 = tl.where(v13, lib.wide(0.0), v20) * v17
+        v22 = 1.0 / v17
+        v23 = v20 * v15
+        row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                out_3 = lib.load_columns(out_ptr + entry, wanted, whole)
+                row_peak = tl.maximum(row_peak, tl.where(wanted, out_3, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
-        v23 = out - peak
-        v24 = tl.exp(v23)
-        v25 = tl.where(v12, lib.wide(0.0), v24)
-        v26 = tl.exp(out_2 - peak)
-        v27 = v26 + v25
-        v28 = alpha_t * v25
-        row_sum = tl.full([ROWS, 1024], 0.0, tl.float32)
-        for block in range(50):
-            column = block * 1024 + tl.arange(0, 1024)[None, :]
-            in_columns = column < 50257
-            wanted = live & in_columns
-            v29 = column == tl.cast(x0_2, tl.int32)
-            v30 = column == tl.cast(xt_2, tl.int32)
-            out_4 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v31 = tl.exp(out_4 - tl.cast(peak, tl.float32))
-            v32 = tl.where(v29, 0.0, tl.where(v30, 0.0, v31))
-            row_sum = row_sum + tl.where(wanted, v32, 0.0)
-        v33 = tl.cast(tl.sum(row_sum, 1, keep_dims=True), tl.float64)
-        normaliser = v27 + v33
-        v34 = (v25 + v33) / normaliser
-        v35 = v3 * v34
-        v36 = v26 / normaliser
-        v37 = v4 * v36
-        excess = alpha_t * tl.where(v12, v35, -v37)  # level - 1
-        v38 = -0.5 < excess
-        v39 = excess < -0.5
-        v40 = tl.where(v39, lib.wide(-0.5), excess)
-        level = p_x * (v37 + v35)
-        v41 = tl.where(v38, lib.log1p(v40), tl.log(level))
-        v42 = lib.expm1mx(v41)
-        v43 = m_t * level
-        v44 = v43 * normaliser
-        v45 = v15 / v44
-        gain = v45
-        v46 = excess * gain
-        v47 = v14 * v42 + v46 * v33
-        v48 = v5 * gain
-        v49 = lib.wide(1e+37) < v48
-        v50 = tl.where(v49, lib.wide(1e+37), v48)
-        v51 = alpha_t * (v26 + v33) / normaliser
-        v52 = (v13 * excess - v51) / v16
-        v53 = -0.5 < v52
-        v54 = v52 < -0.5
-        v55 = tl.where(v54, lib.wide(-0.5), v52)
-        v56 = v28 / normaliser
-        v57 = (v18 * level + v56) / v16
-        v58 = tl.where(v53, lib.log1p(v55), tl.where(v17, tl.log(v57), v23 - tl.log(normaliser)))
-        v59 = lib.expm1mx(v58)
-        v60 = tl.where(v12, lib.wide(0.0), v16 * v59)
-        v61 = v20 * (v59 + v58)
-        v62 = tl.where(v54, lib.wide(0.0), tl.where(v53, v61, lib.wide(0.0)) * (1.0 / (1.0 + v55)))
-        v63 = v62 * v21
-        v64 = -v63
-        v65 = 1.0 / normaliser
-        v66 = alpha_t * (v64 * v65)
-        v67 = v66 + v19 * v46
-        v68 = tl.where(v53, lib.wide(0.0), v61)
-        v69 = tl.where(v17, lib.wide(0.0), v68)
-        v70 = tl.where(v17, v68, lib.wide(0.0)) * (1.0 / v57) * v21
-        v71 = -v69 * v65 + v70 * (-v56 / normaliser) + v64 * (-v51 / normaliser)
-        v72 = v19 * v33
-        v73 = v72 * excess
-        v74 = -v45 / v44
-        v75 = v70 * v18
-        v76 = v22 * (v42 + v41)
-        v77 = tl.where(v38, lib.wide(0.0), v76) * (1.0 / level)
-        v78 = tl.where(v39, lib.wide(0.0), tl.where(v38, v76, lib.wide(0.0)) * (1.0 / (1.0 + v40)))
-        v79 = alpha_t * (v63 * v13 + v72 * gain + v78)
-        v80 = tl.where(v12, lib.wide(0.0), v79)
-        v81 = -v36 / normaliser
-        v82 = tl.where(v12, v79, lib.wide(0.0))
-        v83 = -v34 / normaliser
-        v84 = alpha_t * (v70 * v65)
-        row_sum_2 = tl.full([ROWS, 1024], 0.0, tl.float32)
-        row_sum_3 = tl.full([ROWS, 1024], 0.0, tl.float32)
-        row_sum_4 = tl.full([ROWS, 1024], 0.0, tl.float32)
-        for block in range(50):
-            column = block * 1024 + tl.arange(0, 1024)[None, :]
-            in_columns = column < 50257
-            wanted = live & in_columns
-            v85 = column == tl.cast(x0_2, tl.int32)
-            v86 = column == tl.cast(xt_2, tl.int32)
-            out_5 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v87 = tl.exp(out_5 - tl.cast(peak, tl.float32))
-            v88 = tl.where(v85, 0.0, tl.where(v86, 0.0, v87))
-            v89 = tl.cast(v50, tl.float32) * v88
-            v90 = v89 < 0.0078125
-            v91 = 0.0078125 < v89
-            v92 = tl.where(v91, 0.0078125, v89)
-            v93 = v92 * v92
-            v94 = 0.25 - 0.2 * v92
-            v95 = 0.3333333333333333 - v92 * v94
-            v96 = 0.5 - v92 * v95
-            v97 = tl.cast(gain, tl.float32) * v88 - tl.cast(m_t, tl.float32) * lib.log1p(v89)
-            v98 = tl.where(v90, tl.cast(m_t, tl.float32) * (v93 * v96), v97)
-            v99 = tl.where(v90, 0.0, 1.0)
-            v100 = v99 * v88
-            v101 = tl.cast(m_t, tl.float32) * tl.where(v90, 1.0, 0.0)
-            v102 = -(v101 * v93)
-            v103 = -(v102 * v92)
-            v104 = v101 * v96 * v92
-            v105 = v102 * v95 + v103 * v94 + -0.2 * (v103 * v92) + v104 + v104
-            v106 = tl.cast(v8, tl.float32) * v99 * (1.0 / (1.0 + v89)) + tl.where(v91, 0.0, v105)
-            v107 = v106 * v88
-            row_sum_2 = row_sum_2 + tl.where(wanted, v98, 0.0)
-            row_sum_3 = row_sum_3 + tl.where(wanted, v100, 0.0)
-            row_sum_4 = row_sum_4 + tl.where(wanted, v107, 0.0)
-        v108 = tl.cast(tl.sum(row_sum_2, 1, keep_dims=True), tl.float64)
-        v109 = tl.cast(tl.sum(row_sum_3, 1, keep_dims=True), tl.float64)
-        v110 = tl.cast(tl.sum(row_sum_4, 1, keep_dims=True), tl.float64)
-        integrand = rate * ((v47 + v108 + v60) / p_x)  # the incoming form
-        v111 = v6 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
-        v112 = v19 * v109 + v5 * tl.where(v49, lib.wide(0.0), v19 * v110)
-        v113 = (v112 + v73) * v74
-        v114 = (v75 + m_t * (v113 * normaliser) + v77) * p_x
-        v115 = v4 * (v114 - v80)
-        v116 = v3 * (v114 + v82)
-        v117 = v71 + v113 * v43 + v115 * v81 + v116 * v83
-        v118 = v116 * v65
-        v119 = v67 + v117 + v118
-        v120 = (v66 + v115 * v65 + v117) * v26
-        v121 = v69 + tl.where(v12, lib.wide(0.0), v84 + v117 + v118) * v24
-        for block in range(50):
-            column = block * 1024 + tl.arange(0, 1024)[None, :]
-            in_columns = column < 50257
-            wanted = live & in_columns
-            v122 = column == tl.cast(xt_2, tl.int32)
-            v123 = column == tl.cast(x0_2, tl.int32)
-            out_6 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v124 = tl.exp(out_6 - tl.cast(peak, tl.float32))
-            v125 = tl.where(v123, 0.0, tl.where(v122, 0.0, v124))
-            v126 = tl.cast(v50, tl.float32) * v125
-            v127 = v126 < 0.0078125
-            v128 = tl.where(v127, 0.0, 1.0)
-            v129 = 0.0078125 < v126
-            v130 = tl.cast(m_t, tl.float32) * tl.where(v127, 1.0, 0.0)
-            v131 = tl.where(v129, 0.0078125, v126)
-            v132 = v131 * v131
-            v133 = -(v130 * v132)
-            v134 = 0.25 - 0.2 * v131
-            v135 = 0.3333333333333333 - v131 * v134
-            v136 = -(v133 * v131)
-            v137 = 0.5 - v131 * v135
-            v138 = v130 * v137 * v131
-            v139 = v133 * v135 + v136 * v134 + -0.2 * (v136 * v131) + v138 + v138
-            v140 = tl.cast(v8, tl.float32) * v128 * (1.0 / (1.0 + v126)) + tl.where(v129, 0.0, v139)
-            v141 = tl.cast(gain, tl.float32) * v128 + tl.cast(v50, tl.float32) * v140
-            v142 = tl.cast(v19, tl.float32) * (tl.where(v122, 0.0, tl.where(v123, 0.0, v141)) * v124)
-            v143 = tl.cast(v119, tl.float32) * (tl.where(v122, 0.0, tl.where(v123, 0.0, 1.0)) * v124)
-            v144 = v142 + v143 + tl.where(v122, tl.cast(v120, tl.float32), 0.0)
-            v145 = v144 + tl.where(v123, tl.cast(v121, tl.float32), 0.0)
-            lib.store(gradient_ptr + row * 50257 + column, tl.where(live, v145, 0.0), inside & in_columns)
-        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(live, v111, lib.wide(0.0)), 0.0)), True)
+        v24 = out - peak
+        v25 = tl.exp(v24)
+        v26 = tl.where(v13, lib.wide(0.0), v25)
+        v27 = tl.exp(out_2 - peak)
+        v28 = v27 + v26
+        v29 = alpha_t * v26
+        row_sum = tl.full([ROWS, 2048], 0.0, tl.float32)
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                v30 = column == tl.cast(x0_2, tl.int32)
+                v31 = column == tl.cast(xt_2, tl.int32)
+                out_4 = lib.load_columns(out_ptr + entry, wanted, whole)
+                v32 = tl.exp(out_4 - tl.cast(peak, tl.float32))
+                v33 = tl.where(v30, 0.0, tl.where(v31, 0.0, v32))
+                row_sum = row_sum + tl.where(wanted, v33, 0.0)
+        v34 = tl.cast(tl.sum(row_sum, 1, keep_dims=True), tl.float64)
+        normaliser = v28 + v34
+        v35 = (v26 + v34) / normaliser
+        v36 = v3 * v35
+        v37 = v27 / normaliser
+        v38 = v4 * v37
+        excess = alpha_t * tl.where(v13, v36, -v38)  # level - 1
+        v39 = -0.5 < excess
+        v40 = excess < -0.5
+        v41 = tl.where(v40, lib.wide(-0.5), excess)
+        level = p_x * (v38 + v36)
+        v42 = tl.where(v39, lib.log1p(v41), tl.log(level))
+        v43 = lib.expm1mx(v42)
+        v44 = m_t * level
+        v45 = v44 * normaliser
+        v46 = v16 / v45
+        gain = v46
+        v47 = excess * gain
+        v48 = v15 * v43 + v47 * v34
+        v49 = v5 * gain
+        v50 = lib.wide(1e+37) < v49
+        v51 = tl.where(v50, lib.wide(1e+37), v49)
+        v52 = alpha_t * (v27 + v34) / normaliser
+        v53 = (v14 * excess - v52) / v17
+        v54 = -0.5 < v53
+        v55 = v53 < -0.5
+        v56 = tl.where(v55, lib.wide(-0.5), v53)
+        v57 = v29 / normaliser
+        v58 = (v19 * level + v57) / v17
+        v59 = tl.where(v54, lib.log1p(v56), tl.where(v18, tl.log(v58), v24 - tl.log(normaliser)))
+        v60 = lib.expm1mx(v59)
+        v61 = tl.where(v13, lib.wide(0.0), v17 * v60)
+        v62 = v21 * (v60 + v59)
+        v63 = tl.where(v55, lib.wide(0.0), tl.where(v54, v62, lib.wide(0.0)) * (1.0 / (1.0 + v56)))
+        v64 = v63 * v22
+        v65 = -v64
+        v66 = 1.0 / normaliser
+        v67 = alpha_t * (v65 * v66)
+        v68 = v67 + v20 * v47
+        v69 = tl.where(v54, lib.wide(0.0), v62)
+        v70 = tl.where(v18, lib.wide(0.0), v69)
+        v71 = tl.where(v18, v69, lib.wide(0.0)) * (1.0 / v58) * v22
+        v72 = -v70 * v66 + v71 * (-v57 / normaliser) + v65 * (-v52 / normaliser)
+        v73 = v20 * v34
+        v74 = v73 * excess
+        v75 = -v46 / v45
+        v76 = v71 * v19
+        v77 = v23 * (v43 + v42)
+        v78 = tl.where(v39, lib.wide(0.0), v77) * (1.0 / level)
+        v79 = tl.where(v40, lib.wide(0.0), tl.where(v39, v77, lib.wide(0.0)) * (1.0 / (1.0 + v41)))
+        v80 = alpha_t * (v64 * v14 + v73 * gain + v79)
+        v81 = tl.where(v13, lib.wide(0.0), v80)
+        v82 = -v37 / normaliser
+        v83 = tl.where(v13, v80, lib.wide(0.0))
+        v84 = -v35 / normaliser
+        v85 = alpha_t * (v71 * v66)
+        row_sum_2 = tl.full([ROWS, 2048], 0.0, tl.float32)
+        row_sum_3 = tl.full([ROWS, 2048], 0.0, tl.float32)
+        row_sum_4 = tl.full([ROWS, 2048], 0.0, tl.float32)
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                v86 = column == tl.cast(x0_2, tl.int32)
+                v87 = column == tl.cast(xt_2, tl.int32)
+                out_5 = lib.load_columns(out_ptr + entry, wanted, whole)
+                v88 = tl.exp(out_5 - tl.cast(peak, tl.float32))
+                v89 = tl.where(v86, 0.0, tl.where(v87, 0.0, v88))
+                v90 = tl.cast(v51, tl.float32) * v89
+                v91 = v90 < 0.0078125
+                v92 = 0.0078125 < v90
+                v93 = tl.where(v92, 0.0078125, v90)
+                v94 = v93 * v93
+                v95 = 0.25 - 0.2 * v93
+                v96 = 0.3333333333333333 - v93 * v95
+                v97 = 0.5 - v93 * v96
+                v98 = tl.cast(gain, tl.float32) * v89 - tl.cast(m_t, tl.float32) * lib.log1p(v90)
+                v99 = tl.where(v91, tl.cast(m_t, tl.float32) * (v94 * v97), v98)
+                v100 = tl.where(v91, 0.0, 1.0)
+                v101 = v100 * v89
+                v102 = tl.cast(m_t, tl.float32) * tl.where(v91, 1.0, 0.0)
+                v103 = -(v102 * v94)
+                v104 = -(v103 * v93)
+                v105 = v102 * v97 * v93
+                v106 = v103 * v96 + v104 * v95 + -0.2 * (v104 * v93) + v105 + v105
+                v107 = tl.cast(v8, tl.float32) * v100 * (1.0 / (1.0 + v90)) + tl.where(v92, 0.0, v106)
+                v108 = v107 * v89
+                row_sum_2 = row_sum_2 + tl.where(wanted, v99, 0.0)
+                row_sum_3 = row_sum_3 + tl.where(wanted, v101, 0.0)
+                row_sum_4 = row_sum_4 + tl.where(wanted, v108, 0.0)
+        v109 = tl.cast(tl.sum(row_sum_2, 1, keep_dims=True), tl.float64)
+        v110 = tl.cast(tl.sum(row_sum_3, 1, keep_dims=True), tl.float64)
+        v111 = tl.cast(tl.sum(row_sum_4, 1, keep_dims=True), tl.float64)
+        integrand = rate * ((v48 + v109 + v61) / p_x)  # the incoming form
+        v112 = v6 * tl.where(integrand < 0.0, lib.wide(0.0), integrand)
+        v113 = v20 * v110 + v5 * tl.where(v50, lib.wide(0.0), v20 * v111)
+        v114 = (v113 + v74) * v75
+        v115 = (v76 + m_t * (v114 * normaliser) + v78) * p_x
+        v116 = v4 * (v115 - v81)
+        v117 = v3 * (v115 + v83)
+        v118 = v72 + v114 * v44 + v116 * v82 + v117 * v84
+        v119 = v117 * v66
+        v120 = v68 + v118 + v119
+        v121 = (v67 + v116 * v66 + v118) * v27
+        v122 = v70 + tl.where(v13, lib.wide(0.0), v85 + v118 + v119) * v25
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                v123 = column == tl.cast(xt_2, tl.int32)
+                v124 = column == tl.cast(x0_2, tl.int32)
+                out_6 = lib.load_columns(out_ptr + entry, wanted, whole)
+                v125 = tl.exp(out_6 - tl.cast(peak, tl.float32))
+                v126 = tl.where(v124, 0.0, tl.where(v123, 0.0, v125))
+                v127 = tl.cast(v51, tl.float32) * v126
+                v128 = v127 < 0.0078125
+                v129 = tl.where(v128, 0.0, 1.0)
+                v130 = 0.0078125 < v127
+                v131 = tl.cast(m_t, tl.float32) * tl.where(v128, 1.0, 0.0)
+                v132 = tl.where(v130, 0.0078125, v127)
+                v133 = v132 * v132
+                v134 = -(v131 * v133)
+                v135 = 0.25 - 0.2 * v132
+                v136 = 0.3333333333333333 - v132 * v135
+                v137 = -(v134 * v132)
+                v138 = 0.5 - v132 * v136
+                v139 = v131 * v138 * v132
+                v140 = v134 * v136 + v137 * v135 + -0.2 * (v137 * v132) + v139 + v139
+                v141 = tl.cast(v8, tl.float32) * v129 * (1.0 / (1.0 + v127)) + tl.where(v130, 0.0, v140)
+                v142 = tl.cast(gain, tl.float32) * v129 + tl.cast(v51, tl.float32) * v141
+                v143 = tl.cast(v20, tl.float32) * (tl.where(v123, 0.0, tl.where(v124, 0.0, v142)) * v125)
+                v144 = tl.cast(v120, tl.float32) * (tl.where(v123, 0.0, tl.where(v124, 0.0, 1.0)) * v125)
+                v145 = v143 + v144 + tl.where(v123, tl.cast(v121, tl.float32), 0.0)
+                v146 = v145 + tl.where(v124, tl.cast(v122, tl.float32), 0.0)
+                lib.store_columns(gradient_ptr + entry, tl.where(live, v146, 0.0), in_columns, whole)
+        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, tl.where(live, v112, lib.wide(0.0)), float("nan")), 0.0)), True)
     else:
-        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, lib.wide(0.0), 0.0)), True)
-        for block in range(50):
-            column = block * 1024 + tl.arange(0, 1024)[None, :]
-            in_columns = column < 50257
-            lib.store(gradient_ptr + row * 50257 + column, 0.0, inside & in_columns)
+        lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, lib.wide(0.0), float("nan")), 0.0)), True)
+        for whole in tl.static_range(2):
+            for turn in range(23 if whole else 2):
+                block = turn + 1 if whole else turn + 23 * tl.minimum(turn, 1)
+                column = block * 2048 + tl.arange(0, 2048)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 2048
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                lib.store_columns(gradient_ptr + entry, 0.0, in_columns, whole)
 
 
 @triton.jit
@@ -356,47 +403,52 @@ def step_coefficients(s_ptr, t_ptr, horizon_ptr, parameters_ptr, coefficients_pt
     horizon = lib.per_row(tl.load(horizon_ptr), sample)
     v1 = (0.0 <= t) & (t <= lib.wide(1.0000001192092896) * horizon)
     s = lib.per_row(tl.load(s_ptr), sample)
-    v2 = v1 & (0.0 < t) & ((0.0 <= s) & (s < t))
+    v2 = tl.where((0.0 <= s) & (s < t), tl.full([], 0, tl.int64), tl.full([], 3, tl.int64))
+    v3 = tl.where(v1, tl.where(0.0 < t, v2, tl.full([], 4, tl.int64)), tl.full([], 5, tl.int64))
+    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v3, tl.float64), mask=inside)
     parameter = lib.per_row(tl.load(parameters_ptr + 1), sample)  # 'sigma_min'
     parameter_2 = lib.per_row(tl.load(parameters_ptr), sample)  # 'sigma_max'
-    v3 = tl.log(parameter_2 / parameter)
+    v4 = tl.log(parameter_2 / parameter)
     t_2 = tl.where(horizon < t, horizon, t)
-    v4 = -(parameter * lib.expm1(v3 * t_2))
-    v5 = tl.exp(v4)
-    alpha_t = v5  # p_t(y | x0) = alpha [y = x0] + m(y)
-    m_t = lib.wide(-1.9897725689953638e-05) * lib.expm1(v4)
-    v6 = alpha_t + m_t
+    v5 = -(parameter * lib.expm1(v4 * t_2))
+    v6 = tl.exp(v5)
+    alpha_t = v6  # p_t(y | x0) = alpha [y = x0] + m(y)
+    m_t = lib.wide(-1.9897725689953638e-05) * lib.expm1(v5)
+    v7 = alpha_t + m_t
+    tl.store(coefficients_ptr + 1 * samples + sample, v7, mask=inside)
     s_2 = tl.where(horizon < s, horizon, s)
-    v7 = -(parameter * lib.expm1(v3 * s_2))
-    v8 = tl.exp(v7)
-    kept = v5 / v8  # alpha_t / alpha_s
-    m_s = lib.wide(-1.9897725689953638e-05) * lib.expm1(v7)
+    v8 = -(parameter * lib.expm1(v4 * s_2))
+    v9 = tl.exp(v8)
+    kept = v6 / v9  # alpha_t / alpha_s
+    m_s = lib.wide(-1.9897725689953638e-05) * lib.expm1(v8)
     gained = m_t - kept * m_s
-    v9 = 50257.0 * m_s
-    alpha_s = v8  # p_s(y | x0) = alpha [y = x0] + m(y)
-    v10 = v9 + alpha_s
-    v11 = 0.0 < alpha_s
-    v12 = 50256.0 * m_s
-    v13 = 1.0 / m_s * v10
-    tl.store(coefficients_ptr + 0 * samples + sample, tl.cast(v2, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 1 * samples + sample, v6, mask=inside)
     tl.store(coefficients_ptr + 2 * samples + sample, gained, mask=inside)
-    tl.store(coefficients_ptr + 3 * samples + sample, v10, mask=inside)
-    tl.store(coefficients_ptr + 4 * samples + sample, v9, mask=inside)
-    tl.store(coefficients_ptr + 5 * samples + sample, tl.cast(v11, tl.float64), mask=inside)
-    tl.store(coefficients_ptr + 6 * samples + sample, v12, mask=inside)
-    tl.store(coefficients_ptr + 7 * samples + sample, v13, mask=inside)
+    v10 = 50257.0 * m_s
+    alpha_s = v9  # p_s(y | x0) = alpha [y = x0] + m(y)
+    v11 = v10 + alpha_s
+    tl.store(coefficients_ptr + 3 * samples + sample, v11, mask=inside)
+    tl.store(coefficients_ptr + 4 * samples + sample, v10, mask=inside)
+    v12 = 0.0 < alpha_s
+    tl.store(coefficients_ptr + 5 * samples + sample, tl.cast(v12, tl.float64), mask=inside)
+    v13 = 50256.0 * m_s
+    tl.store(coefficients_ptr + 6 * samples + sample, v13, mask=inside)
+    v14 = 1.0 / m_s * v11
+    tl.store(coefficients_ptr + 7 * samples + sample, v14, mask=inside)
     tl.store(coefficients_ptr + 8 * samples + sample, m_t, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ticket"])
 def step(
     out_ptr,
     xt_ptr,
+    s_ptr,
     seed_ptr,
+    t_ptr,
     xs_ptr,
     coefficients_ptr,
     faults_ptr,
+    flag_ptr,
+    ticket,
     rows,
     sites,
     samples,
@@ -409,7 +461,7 @@ def step(
     row = start + lane
     inside = row < rows
     seed = tl.load(seed_ptr)
-    v1 = lib.per_row(tl.load(coefficients_ptr + 0), row) != 0
+    v1 = tl.cast(tl.load(coefficients_ptr + 0), tl.int64)
     v2 = tl.load(coefficients_ptr + 1)
     gained = tl.load(coefficients_ptr + 2)
     v3 = tl.load(coefficients_ptr + 3)
@@ -420,7 +472,8 @@ def step(
     m_t = tl.load(coefficients_ptr + 8)
     xt = tl.load(xt_ptr + row, mask=inside, other=0)
     v8 = (0 <= xt) & (xt < 50257)
-    v9 = v1 & v8
+    v9 = tl.where(v8, tl.full([], 0, tl.int64), tl.full([], 2, tl.int64))
+    fault = tl.where(v9 < v1, v1, v9)
     v10 = lib.uniform(seed, 0, row).to(tl.float64)
     v11 = lib.uniform(seed, 1, row).to(tl.float64)
     v12 = v3 * v11
@@ -428,39 +481,67 @@ def step(
     fresh = tl.where(v5 & (v4 <= v12), tl.full([], -1, tl.int64), v13)  # -1 stands for x0
     xt_2 = tl.where(v8, xt, tl.full([], 0, tl.int64))
     active = (m_t * v10 < gained) & ~(fresh == xt_2)
-    lib.report(faults_ptr, inside & ~v9)
-    live = inside & active
+    fault_rank = tl.where(inside, tl.cast(fault, tl.int32), 0)
+    worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+    if worst >= ROWS:
+        culprit = start + (ROWS - 1 - worst % ROWS)
+        if lib.claim(faults_ptr, flag_ptr, ticket, 5 - worst // ROWS, culprit):
+            lib.quote(faults_ptr + 3, t_ptr, 1)
+            lib.quote(faults_ptr + 4, s_ptr, 1)
+            lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
+    sound = (fault_rank == 0)
+    live = inside & sound & active
+    skew = (start * 50257 % 8).to(tl.int32)
     if lib.some(live):
         v14 = lib.uniform(seed, 2, row).to(tl.float64)
         v15 = gained <= v2 * v10
         v16 = fresh < 0
-        row_peak = tl.full([ROWS, 2048], float("-inf"), tl.float32)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            in_columns = column < 50257
-            wanted = live & in_columns
-            out = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            row_peak = tl.maximum(row_peak, tl.where(wanted, out, float("-inf")))
+        row_peak = tl.full([ROWS, 1024], float("-inf"), tl.float32)
+        for whole in tl.static_range(2):
+            for turn in range(48 if whole else 2):
+                block = turn + 1 if whole else turn + 48 * tl.minimum(turn, 1)
+                column = block * 1024 + tl.arange(0, 1024)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 1024
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                out = lib.load_columns(out_ptr + entry, wanted, whole)
+                row_peak = tl.maximum(row_peak, tl.where(wanted, out, float("-inf")))
         peak = tl.cast(tl.max(row_peak, 1, keep_dims=True), tl.float64)
-        row_pick = tl.full([ROWS, 512], 0.0, tl.float64)
-        for block in range(25):
-            column = block * 2048 + tl.arange(0, 2048)[None, :]
-            in_columns = column < 50257
-            wanted = live & in_columns
-            out_2 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
-            v17 = tl.exp(out_2 - tl.cast(peak, tl.float32))
-            row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v17, 0.0))
+        row_pick = tl.full([ROWS, 256], 0.0, tl.float64)
+        for whole in tl.static_range(2):
+            for turn in range(48 if whole else 2):
+                block = turn + 1 if whole else turn + 48 * tl.minimum(turn, 1)
+                column = block * 1024 + tl.arange(0, 1024)[None, :]
+                entry = start * 50257 // 8 * 8 + block * 1024
+                column -= skew
+                in_columns = lib.within(column, 50257, whole)
+                wanted = live & in_columns
+                out_2 = lib.load_columns(out_ptr + entry, wanted, whole)
+                v17 = tl.exp(out_2 - tl.cast(peak, tl.float32))
+                row_pick = lib.record_sum(row_pick, block, tl.where(wanted, v17, 0.0))
         found, fraction = lib.search(row_pick, v14)
-        column = tl.maximum(found, 0) * 2048 + tl.arange(0, 2048)[None, :]
-        in_columns = column < 50257
+        found_block = tl.maximum(tl.max(found), 0)
+        column = found_block * 1024 + tl.arange(0, 1024)[None, :]
+        entry = start * 50257 // 8 * 8 + found_block * 1024
+        column -= skew
+        in_columns = lib.within(column, 50257, False)
         wanted = live & in_columns
-        out_3 = tl.load(out_ptr + row * 50257 + column, mask=wanted, other=0)
+        out_3 = lib.load_columns(out_ptr + entry, wanted, False)
         v18 = tl.exp(out_3 - tl.cast(peak, tl.float32))
         within, _ = lib.search(tl.where(wanted, v18, 0.0).to(tl.float64), fraction)
-        x0 = tl.where(found < 0, -1, found * 2048 + within).to(tl.int64)
+        x0 = tl.where(found < 0, -1, found * 1024 + within - skew).to(tl.int64)
         v19 = tl.where((x0 == xt_2) & v15 | v16 | (x0 < 0), x0, fresh)
-        v20 = 0 <= v19
-        lib.report(faults_ptr, live & ~v20)
-        lib.store(xs_ptr + row, tl.where(live, v19, xt), inside)
+        fault_2 = tl.where(0 <= v19, tl.full([], 0, tl.int64), tl.full([], 1, tl.int64))
+        fault_rank = tl.where(live, tl.cast(fault_2, tl.int32), 0)
+        worst = tl.max(fault_rank * ROWS + (ROWS - 1 - lane))
+        if worst >= ROWS:
+            culprit = start + (ROWS - 1 - worst % ROWS)
+            if lib.claim(faults_ptr, flag_ptr, ticket, 5 - worst // ROWS, culprit):
+                lib.quote(faults_ptr + 3, t_ptr, 1)
+                lib.quote(faults_ptr + 4, s_ptr, 1)
+                lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
+        sound = sound & (fault_rank == 0)
+        lib.store(xs_ptr + row, tl.where(sound, tl.where(live, v19, xt), 0), inside)
     else:
-        lib.store(xs_ptr + row, xt, inside)
+        lib.store(xs_ptr + row, tl.where(sound, xt, 0), inside)

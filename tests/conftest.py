@@ -1,6 +1,7 @@
 """The environment of a test run, and the back ends and devices that tests are repeated on."""
 
 import atexit
+import gc
 import importlib.util
 import os
 import shutil
@@ -15,12 +16,14 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+# Tests expect an error from the call that has the bad input. Those of late reports switch them on.
+os.environ["DMMC_CHECK_NOW"] = "1"
 # Workers inherit the folder from the process that starts them, so a kernel is compiled once per run.
 if not os.environ.get("DMMC_CACHE"):
     os.environ["DMMC_CACHE"] = tempfile.mkdtemp(prefix="dmmc-tests-")
     atexit.register(shutil.rmtree, os.environ["DMMC_CACHE"], ignore_errors=True)
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+# Workers and their children inherit these. Each has one core, and a library's idle threads would spin on the others.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 class Target(NamedTuple):
@@ -54,6 +57,12 @@ def target(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def pytest_collection_finish():
+    """sympy and Numba make objects fast, and each full collection would walk all that the imports have made."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 50)
 
 
 def pytest_runtest_setup(item):

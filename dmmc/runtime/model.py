@@ -16,12 +16,16 @@ from torch.distributions import Distribution
 
 from dmmc.errors import Error
 from dmmc.ir.program import Pace, Program
-from dmmc.runtime import inputs, seeds
+from dmmc.runtime import faults, inputs, seeds, tracing
 from dmmc.runtime.auxiliary import Auxiliary
-from dmmc.runtime.dense.launcher import launcher_for
 from dmmc.runtime.grids import USUAL_SITES, time_grid, widened
 from dmmc.runtime.inputs import Time
+from dmmc.runtime.launch import Launcher
 from dmmc.runtime.layout import checked_shape
+from dmmc.runtime.likelihood import bound, budget, flow
+from dmmc.runtime.likelihood.evaluation import Evaluation
+from dmmc.runtime.likelihood.part import Piece
+from dmmc.runtime.likelihood.report import ErrorBudget
 from dmmc.runtime.loss import check_loss_options, draw_times, weighted
 from dmmc.runtime.network import Network
 from dmmc.runtime.objectives import Estimate, scored
@@ -51,7 +55,7 @@ class Model(torch.nn.Module):
         super().__init__()
         self.program, self.site = program, program.site
         self.arguments = {"program": program, "reference": reference, "auxiliary": auxiliary}  # what an export stores
-        self.launch = launcher_for(program, backend)
+        self.launch = Launcher(program, backend)
         self._auxiliary = Auxiliary(self.site, auxiliary or {})
         self.data_site = self._auxiliary.data_site
         self._reference = Reference(self.launch, reference)
@@ -145,10 +149,11 @@ class Model(torch.nn.Module):
             count = max(1, math.prod(shape)) if mask is None else mask.sum().clamp(min=1).double()
             given["scale"] = 1 / count
         result = Estimate(self.launch, network, shape, given, generator, summed=reduction != "none")()
-        if self.training and self._reference.calibration.is_open and self._reference.law is None:
-            self._reference.calibration.observe(x0, shape, mask)
+        if self._reference.law is None:
+            self._reference.calibration.observe(x0, shape, mask, net, self.training, result)
         return result
 
+    @tracing.untraced
     def sample(
         self,
         net: Callable[..., Any],
@@ -180,6 +185,7 @@ class Model(torch.nn.Module):
         with torch.no_grad():
             walk = self._walk(Request(net, shape, Steering.of(steering), *given))
             collections.deque(walk, maxlen=0)
+            faults.wait_for_checks()
             return self._data_of(walk)
 
     @torch.no_grad()
@@ -188,6 +194,8 @@ class Model(torch.nn.Module):
         named = {field.name: options.pop(field.name) for field in fields(Request) if field.name in options}
         walk = self._walk(Request(net, shape, Steering.of(options), **named))
         for t in walk:
+            if t == 0:
+                faults.wait_for_checks()
             yield t, self._data_of(walk)
 
     def part(self, request: Request, pace: Pace, grid: list[float]) -> Part:
@@ -273,6 +281,73 @@ class Model(torch.nn.Module):
             with torch.set_grad_enabled(torch.is_grad_enabled() and not site.states):
                 xs = stepper.with_output(out, x, t, s, seed)
         return xs if x is xt else inputs.narrowed(xs, xt.dtype, site)
+
+    def nll(
+        self,
+        net: Callable[..., Any],
+        x0: Any,
+        *,
+        draws: int = 64,
+        levels: Any = None,
+        span: Any = None,
+        mask: Any = None,
+        generator: Generators = None,
+        net_kwargs: dict[str, Any] | None = None,
+    ) -> bound.Bound:
+        """An upper bound on −log q(x₀), in nats per sample, with `.standard_error`, `.bits_per_dim` and `.perplexity`.
+
+        Args:
+            draws: At how many times the network is called on each sample.
+            levels: Dequantises integers from 0 to `levels` − 1, and bounds their probability.
+            span: The range (low, high) that the levels were spread over in training; by default a bounded space's.
+        """
+        return bound.nll(Evaluation(self, net, x0, mask, generator, net_kwargs, levels, span), draws)
+
+    def log_prob(
+        self,
+        net: Callable[..., Any],
+        x0: Any,
+        *,
+        probes: int | None = None,
+        tolerance: float | None = None,
+        generator: Generators = None,
+        net_kwargs: dict[str, Any] | None = None,
+    ) -> Tensor:
+        """A diffusion's probability-flow log density, per sample. It is differentiable in x₀ and in the network.
+
+        Args:
+            probes: How many random vectors estimate the divergence. By default it is exact up to 64 numbers.
+            tolerance: The error allowed in each step of the flow.
+        """
+        return flow.log_prob(Evaluation(self, net, x0, None, generator, net_kwargs), probes, tolerance)
+
+    def error_budget(
+        self,
+        net: Callable[..., Any],
+        x0: Any,
+        *,
+        steps: Any,
+        entropy: float | None = None,
+        draws: int = 64,
+        mask: Any = None,
+        generator: Generators = None,
+        net_kwargs: dict[str, Any] | None = None,
+    ) -> ErrorBudget:
+        """The truncation, estimation and numerical error of `sample(steps=steps, solver="euler")`, in nats per sample.
+
+        Args:
+            entropy: The data's, in nats per sample. Without it the estimation error is known up to that constant.
+            draws: The least number of times at which each sample is scored. Every step has at least one.
+        """
+        return budget.error_budget(Evaluation(self, net, x0, mask, generator, net_kwargs, steps=steps), entropy, draws)
+
+    def pieces(self, x0: Any, mask: Any) -> dict[str, Piece]:
+        """By part, what a likelihood needs of the process and its data."""
+        return {"": Piece(self.launch, self._reference, self._auxiliary, x0, mask)}
+
+    def members(self, net: Any, state: dict[str, Tensor]) -> Mapping[str, Any]:
+        """By part, the network as a function of that part alone, with the others at `state`."""
+        return {"": net}
 
     def source(self, backend: str) -> str:
         """The generated noising, loss and step kernels, for "triton", "numba" or "torch"."""
