@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,28 +52,31 @@ class JumpSplitting(Solver):
             return x
         if _FLOW not in self._program.kernels:
             return self._jumped(network, x, step, seed)
-        x = self._corrected(network, x, step) if step else x
+        x = self._corrected(network, x, step, seed) if step else x
         return self._moved(network, self._jumped(network, x, step, seed), step, seed)
 
     def _score(self, network: Network, x: Tensor, t: float) -> Tensor | None:
         return self.stepper.output(network, x, t) if self._program.reads(_FLOW, "out") else None
 
-    def _corrected(self, network: Network, x: Tensor, step: int) -> Tensor:
+    def _flow(self, x: Tensor, step: int, seed: Tensor, given: dict[str, Any], *more: str) -> dict[str, Tensor]:
+        # A drift that compensates jumps may be estimated by a draw, which needs a key of its own.
+        given = given | {"span": self._spans[step], "seed": seed ^ 2**62}
+        return self.stepper.launch(_FLOW, x, self.grid[step], self.grid[step + 1], given, ("xs", *more))
+
+    def _corrected(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
         """The flow that ended the last step is implicit, and was only predicted."""
-        t, s, share = self.grid[step], self.grid[step + 1], self._damping[step - 1]
+        t, share = self.grid[step], self._damping[step - 1]
         weights = {"weight_0": share * self._implicit[step], "weight_1": -share * self._explicit[step - 1]}
-        given = {"out": self._score(network, x, t), "past_1": self._slope, "span": self._spans[step]}
-        return self.stepper.launch(_FLOW, x, t, s, given | weights)["xs"]
+        return self._flow(x, step, seed, {"out": self._score(network, x, t), "past_1": self._slope} | weights)["xs"]
 
     def _moved(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
         t, s, launch, weight = self.grid[step], self.grid[step + 1], self.stepper.launch, self._explicit[step]
-        out, span, middle = self._score(network, x, t), self._spans[step], self._middle_spans[step]
+        out, given = self._score(network, x, t), {"seed": seed, "span": self._middle_spans[step]}
         if s == 0:
-            return launch("step", x, t, s, {"out": out, "seed": seed, "span": middle})["xs"]
-        flowed = launch(_FLOW, x, t, s, {"out": out, "weight_0": weight, "span": span}, ("xs", "latest"))
-        self._slope = flowed["latest"]
-        x = launch(_FORWARD, flowed["xs"], t, s, {"seed": seed, "span": middle})["xs"]
-        return launch(_FLOW, x, t, s, {"past_1": self._slope, "weight_1": weight, "span": span})["xs"]
+            return launch("step", x, t, s, given | {"out": out})["xs"]
+        flowed = self._flow(x, step, seed, {"out": out, "weight_0": weight}, "latest")
+        self._slope, x = flowed["latest"], launch(_FORWARD, flowed["xs"], t, s, given)["xs"]
+        return self._flow(x, step, seed, {"past_1": self._slope, "weight_1": weight})["xs"]
 
     def _jumped(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
         """The order of turns reverses at each step, which cancels the first-order error of taking turns."""
