@@ -24,7 +24,7 @@ from dmmc.laws.target_rate import TargetRateLaw
 from dmmc.laws.wide import WideGaussianLaw
 from dmmc.lower.expressions import NotLowerable
 from dmmc.schemes.chain_program import chain_program
-from dmmc.schemes.counts import counts_program
+from dmmc.schemes.counts_program import counts_program
 from dmmc.schemes.dense_program import dense_program
 from dmmc.schemes.gaussian_program import gaussian_program
 from dmmc.schemes.potentials import adapted

@@ -55,6 +55,12 @@ def test_the_tutorial_invents_checks_trains_and_writes_up_a_process(tmp_path, mo
     assert r"\log(1 - x)" in (tmp_path / "shares.tex").read_text()
 
 
+def test_the_page_on_sampling_runs():
+    names = run("docs/sampling.md")
+    for name, mean in {"samples": 0, "flowed": 0, "guided": 1.5, "edited": 0, "few": 0}.items():
+        assert (float(names[name].mean()), float(names[name].std())) == pytest.approx((mean, 0.5), abs=0.04)
+
+
 def test_no_link_is_broken():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8")):

@@ -47,7 +47,7 @@ def log_density(data):
     ],
 )
 def test_a_potential_gives_the_doob_transform(name, predict, solver):
-    """The ratio of two marginals is harmonic, and turns one mixture into the other. Some of these remember their start."""
+    """The ratio of two marginals is harmonic, and turns one mixture into the other. Some remember their start."""
     data, wanted = Mixture(DIFFUSIONS[name]), Mixture(DIFFUSIONS[name], weights=(0.8, 0.2))
     model, have, want = (
         DIFFUSIONS[name].compile(predict).calibrate(data.draw(20_000)),

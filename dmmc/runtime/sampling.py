@@ -52,7 +52,7 @@ class Part:
         self.program = program = reference.launcher.program
         given = (request.shape, request.known, request.mask, request.device, request.dtype)
         layout = layout_of(auxiliary.data_site, request.net, *given)
-        if auxiliary.data_site is not program.site:
+        if auxiliary.data_site != program.site:
             known = None if layout.known is None else auxiliary.completed(layout.known, request.generator)
             layout = layout._replace(shape=(*layout.sites, program.site.d or 1), known=known)
         wide = torch.promote_types(layout.dtype, torch.float32) if layout.dtype.is_floating_point else torch.int64

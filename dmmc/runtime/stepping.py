@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dmmc.runtime import inputs
 from dmmc.runtime.bulk import needs_bulk
+from dmmc.runtime.doob import Doob, neighbours
 from dmmc.runtime.inputs import Time
 from dmmc.runtime.launch import Launcher
 from dmmc.runtime.network import Network
@@ -27,13 +28,20 @@ class Stepper:
     mask: Tensor | None
     guide: Network | None = None  # a log-potential, log h, which multiplies φ
 
+    @property
+    def doob(self) -> Doob | None:
+        """The guide, on a discrete space."""
+        return Doob(self.launcher, self.guide, self.mask) if self.guide and self.launcher.program.site.states else None
+
     def output(self, network: Network, x: Tensor, t: Time) -> Tensor:
         """What the step kernels read as "out"."""
         program = self.launcher.program
         if program.predict == "potential":
             return self.derived_output(network, x, t)
         out = network.output(x, t)
-        if self.guide is None or program.site.states:
+        if self.doob:
+            return self.doob.output(out, x, t)
+        if self.guide is None:
             return out
         tilt = self.guide.score(x, t, of_potential=True)
         if program.predict == "score":
@@ -52,8 +60,16 @@ class Stepper:
         return self.launch("forward", x, t, s, {"seed": seed})["xs"]
 
     def with_output(self, out: Tensor | None, x: Tensor, t: Time, s: Time, seed: Tensor) -> Tensor:
-        given = {"out": out, "xt": x, "mask": self.mask, "t": t, "s": s, "seed": seed}
-        return launch_rows(self.launcher, "step", self.sites, x.device, given, {"xs": (x.shape, x.dtype)})["xs"]
+        return self.jumped("step", out, x, t, s, seed)["xs"]
+
+    def jumped(
+        self, kernel: str, out: Any, x: Tensor, t: Time, s: Time, seed: Tensor, more: Any = (), layouts: Any = ()
+    ) -> dict[str, Tensor]:
+        """Runs a step's kernel, with any `more` inputs, for "xs" and any other outputs in `layouts`."""
+        tilt = self.doob.tilt(x, s) if self.doob else {}
+        given = {"out": out, "xt": x, "mask": self.mask, "t": t, "s": s, "seed": seed, **tilt, **dict(more)}
+        kernel = "guided" if kernel == "step" and "tilt" in given else kernel
+        return launch_rows(self.launcher, kernel, self.sites, x.device, given, dict(layouts, xs=(x.shape, x.dtype)))
 
     def with_network(self, network: Network, x: Tensor, t: Time, s: Time, seed: Tensor) -> Tensor:
         program = self.launcher.program
@@ -74,16 +90,10 @@ class Stepper:
 
     def derived_output(self, network: Network, x: Tensor, t: Time) -> Tensor:
         """A potential's score or, on a chain, all of its log ratios."""
-        batch, states = len(x), self.launcher.program.site.states
-        if not states:
+        if not self.launcher.program.site.states:
             return network.score(x, t, of_potential=True)
-        if moves := self.launcher.program.site.moves:
-            # From 0 there is no move down, and that ratio is ignored.
-            states, targets = len(moves), (x[..., None] + x.new_tensor(moves)).clamp(min=0).flatten(1)
-        else:
-            targets = torch.arange(states, device=x.device).repeat(math.prod(self.sites[1:])).expand(batch, -1)
-        there = network.at_targets(x, t, self._every_site(batch, states, x.device), targets[..., None])
-        return (there - network.potential(x, t)[:, None]).view(*x.shape, states)
+        there, here = neighbours(network, x, t, self.mask)
+        return there - here
 
     def _jump(self, network: Network, x: Tensor, t: Time, s: Time, seed: Tensor) -> Tensor:
         """Every site rates proposals of its own with the others held still, and all jump at once."""

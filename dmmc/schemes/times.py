@@ -40,7 +40,7 @@ def first_time(times: np.ndarray, reached: np.ndarray, t_min: float | None) -> f
 
 def dial(times: np.ndarray, readings: np.ndarray, informed: float = np.inf, information: Any = ()) -> Dial:
     """The clock with these `readings`. Before the first time it runs as √t, which a noise's deviation does."""
-    rates = np.maximum(np.gradient(readings, times, edge_order=min(2, len(times) - 1)), 1e-12 / times[-1])
+    rates = np.maximum(np.gradient(readings, times, edge_order=2 if len(times) > 2 else 1), 1e-12 / times[-1])
     shares = np.append(0, np.geomspace(1e-12, 1, 400)[:-1])
     early = np.maximum(shares, shares[1])
     if len(information):

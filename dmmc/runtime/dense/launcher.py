@@ -13,19 +13,20 @@ from dmmc.errors import Error
 from dmmc.ir.program import Program
 from dmmc.runtime import faults
 from dmmc.runtime.backends import Layouts
-from dmmc.runtime.dense.call import Call
 from dmmc.runtime.dense.law import Law
 from dmmc.runtime.dense.passage import Passage
+from dmmc.runtime.dense.steps import Steps
 from dmmc.runtime.logits import Logits, window_of
 
 _CPU = torch.device("cpu")
 _CHUNK_ENTRIES = 2**21
+_OF_SOLVERS = ("seen", "previous", "previous_seen", "tilt")
 _STATES_READ = {
     "corrupt": ["x0"],
     "start": ["x0"],
     "log_transition": ["x0", "xt"],
     "loss": ["x0", "xt"],
-    "step": ["xt"],
+    **{kernel: ["xt"] for kernel in ("step", "guided", "multistep", "retract", "leap", "forward")},
 }
 
 
@@ -76,7 +77,7 @@ class DenseCalls:
                 name: ((rows, sites, *dims[len(shape) :]) if dims else (), dtype)
                 for name, (dims, dtype) in layouts.items()
             }
-            call = Call(self._program, self._launch, law, part, wanted, backend, passages if shared else {})
+            call = Steps(self._program, self._launch, law, part, wanted, backend, passages if shared else {})
             for name, result in getattr(call, kernel)().items():
                 results[name].append(result)
         return {
@@ -93,10 +94,10 @@ class DenseCalls:
         checked = {name: values.get(name) for name in ("x0", "xt", "t", "s", "mask")}
         with torch.no_grad():
             values |= self._launch(f"before_{kernel}", shape, device, checked, names, "torch")
-        for name in ("x0", "xt", "origin", "source", "target", "mask", "upstream", "out"):
+        for name in ("x0", "xt", "origin", "source", "target", "mask", "upstream", "out", *_OF_SOLVERS):
             if isinstance(values.get(name), Tensor):
                 values[name] = values[name].reshape(shape[0], -1, *values[name].shape[len(shape) :])
-        for name, role in (("t", "now"), ("s", "then")):
+        for name, role in (("t", "now"), ("s", "then"), ("earlier", "past")):
             if values.get(name) is not None:
                 time = torch.as_tensor(values[name], dtype=torch.float64, device=device).detach().reshape(-1)
                 values[role] = time[:1] if (time == time[0]).all() else time

@@ -7,15 +7,18 @@ from typing import Any
 from dmmc.errors import Error
 from dmmc.ir.program import Program
 from dmmc.runtime.solvers.base import Euler, Solver
+from dmmc.runtime.solvers.chains import CountsMultistep, FiniteMultistep, Leap
 from dmmc.runtime.solvers.diffusions import Exponential, Flow, Splitting
+from dmmc.runtime.solvers.masking import Confidence, FirstHitting
 
-_SOLVERS: tuple[type[Solver], ...] = (Euler, Exponential, Splitting, Flow)
+_OF_CHAINS = (Leap, CountsMultistep, FiniteMultistep, FirstHitting, Confidence)
+_SOLVERS: tuple[type[Solver], ...] = (Euler, *_OF_CHAINS, Exponential, Splitting, Flow)
 _NO_FLOW = "a probability flow carries the law of a diffusion alone, and this process jumps"
 # Each name, and why a process may lack it.
 _NAMES = {
     "euler": "",
     "multistep": "it is not derived for this kind of process",
-    "multistep3": "it needs a Gaussian law whose coordinates drift apart from each other, at like speeds",
+    "multistep3": "it needs a narrow Gaussian law whose drift couples no coordinates, and shrinks them at like speeds",
     "trapezoidal": "it is not derived for this kind of process",
     "ode": _NO_FLOW,
     "ode1": _NO_FLOW,

@@ -22,7 +22,7 @@ def delayed(values: np.ndarray, steps: int = 1) -> np.ndarray:
 
 
 class Adams:
-    """`readings` are the clock's at the dial's times, `lengths` the steps on it, and `rates` its rate at their `starts`.
+    """The clock has these `readings` at the dial's times, `lengths` of steps, and `rates` at their `starts`.
 
     A call is `trusted` if its output tells of the data. Only those are extrapolated from.
     """
@@ -43,7 +43,7 @@ class Adams:
         self._orders = np.minimum(np.cumsum(self.trusted), order)
 
     def _points(self, measure: np.ndarray | None) -> np.ndarray:
-        """Gauss's points of each step under a `measure` that is given at the dial's times, as shares of its progress."""
+        """Gauss's points as shares of each step's progress, under a `measure` that is given at the dial's times."""
         if measure is None:
             return np.tile(_POINTS, (len(self._strides), 1))
         ends = np.interp(self._edges, self._times, measure)
