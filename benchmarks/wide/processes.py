@@ -18,7 +18,8 @@ from dmmc import processes, t
 CALLS = ("loss", "sample", "corrupt", "nll")
 SIZES = ("large", "tiny")
 DTYPES = ("float32", "bfloat16")
-STEPS, DRAWS = 4, 2
+# With so many, the first state and the prior take about the share that they have in a short real run.
+STEPS, DRAWS = 16, 16
 
 # The shapes of the sites. A potential is rated at jumps of each site in turn, so its samples have one site.
 _SITES = {

@@ -160,9 +160,10 @@ def narrowed(x: Tensor, dtype: torch.dtype, site: Site) -> Tensor:
         return result.masked_fill(result.float() >= site.period, 0)
     if dtype in HALVES and site.is_bounded and x.dtype != dtype:
         # Next to a wall, rounding goes inward.
-        walled = (result.float() <= site.lower) | (result.float() >= site.upper)
-        inward = result.detach().nextafter(result.new_full((), (site.lower + site.upper) / 2))
-        return torch.where(walled & (result != x), inward, result)
+        low, high = (result.new_full((), wall) for wall in (site.lower, site.upper))
+        low = low.where(low.float() > site.lower, low.nextafter(high))
+        high = high.where(high.float() < site.upper, high.nextafter(low))
+        return result.where(result == x, result.clamp(low, high))
     if dtype == torch.float16:
         before, after = ((state > site.lower) & state.isfinite() for state in (x, result))
         faults.require(

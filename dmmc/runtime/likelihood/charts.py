@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -63,12 +62,3 @@ class Chart:
     def _gaps(self, x: Tensor) -> tuple[Tensor, Tensor]:
         width = self.site.upper - self.site.lower
         return (x - self.site.lower) / width, (self.site.upper - x) / width
-
-
-def normal_log_density(gaps: Tensor, covariance: Tensor) -> Tensor:
-    """For `gaps` [..., count, size] from the mean, and a `covariance` [..., size, size]."""
-    root = torch.linalg.cholesky(covariance)
-    whitened = torch.linalg.solve_triangular(root, gaps.mT, upper=False)
-    log_volume = root.diagonal(dim1=-2, dim2=-1).log().sum(-1, keepdim=True)
-    result: Tensor = -0.5 * (whitened.square().sum(-2) + gaps.shape[-1] * math.log(2 * math.pi)) - log_volume
-    return result

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from dmmc.runtime.objectives import Estimate
 from dmmc.runtime.reference import Reference
 
 _FITTED_DRAWS = 2**15
+_LEAST_TELLING_SITES = 4096
 _SIMPLEX_TOLERANCE = 2.0**-7
 _JUMP_KERNELS = ("propose", "jump_loss")
 # What is worked out once for a model, without keeping it alive or entering its pickle.
@@ -31,8 +33,9 @@ _fits: weakref.WeakKeyDictionary[Reference, tuple[Any, Any, Fitted]] = weakref.W
 class ContinuousPart(Part):
     """A diffusion with a transition density. Its decoder is the sampler's last step, blurred by the noise of t_min."""
 
-    # How many starts the reference's density is averaged over.
-    origins = 64
+    # The reference's density is averaged over so many starts at most, or until a site's value has this variance.
+    most_origins, settled_variance = 64, 2e-4
+    _origins: int | None = None
 
     @property
     def is_driftless(self) -> bool:
@@ -54,12 +57,24 @@ class ContinuousPart(Part):
     def log_derived_reference(self, x: Tensor, x0: Tensor) -> Tensor:
         """The reference is the mean of p(x | origin). The log of a mean over a few origins is on average lower."""
         sketch = self.sketch()
-        jointly, total = sketch is not None and sketch.positions > 1, x.new_tensor(-math.inf, dtype=torch.float64)
-        for _ in range(self.origins):
+        jointly = sketch is not None and sketch.positions > 1
+
+        def drawn() -> Tensor:
             values = self.log_transition(x, self.origin(x0.detach()), self.start)
-            total = total.logaddexp(self.summed(values) if jointly else values)
-        total = total - math.log(self.origins)
+            return self.summed(values) if jointly else values
+
+        if self._origins is None:
+            self._origins = self._enough_origins(drawn)
+        total = functools.reduce(torch.logaddexp, (drawn() for _ in range(self._origins))) - math.log(self._origins)
         return total if jointly else self.summed(total)
+
+    def _enough_origins(self, drawn: Callable[[], Tensor]) -> int:
+        """Few do where the start is nearly forgotten. Two draws that are not used again tell, given enough sites."""
+        if self.mask is not None or math.prod(self.shape) < _LEAST_TELLING_SITES:
+            return self.most_origins
+        with torch.no_grad():
+            variance = float((drawn() - drawn()).square().mean().nan_to_num(math.inf)) / 2
+        return math.ceil(min(self.most_origins, max(1.0, variance / self.settled_variance)))
 
     def origin(self, x0: Tensor) -> Tensor:
         """A start of the forward process that leads to the reference."""

@@ -75,8 +75,8 @@ class _NoiseEnergy(Control):
 
     def _excess(self, x0: Tensor, seed: Tensor) -> Tensor:
         """The mean square of the noise that this seed gives, less 1."""
-        squares = self._part.rows(self._part.noise(x0, seed)).square().mean(-1)
-        return self._part.summed((squares - 1).view(self._part.shape)) / self._sites.clamp(min=1)
+        squares = self._part.noise(x0, seed).square().view(len(x0), -1)  # it is 0 at the sites that are not modelled
+        return (squares.sum(1) / (self._part.site.d or 1) - self._sites) / self._sites.clamp(min=1)
 
 
 class _EntropyGain(Control):

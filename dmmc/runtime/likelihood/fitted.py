@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from dmmc.ir.program import Site
-from dmmc.runtime.likelihood.charts import Chart, normal_log_density
+from dmmc.runtime.likelihood.charts import Chart
+from dmmc.runtime.likelihood.normals import log_cells, log_mixture
 from dmmc.runtime.sketch import Mixture
 
 MOST_JOINT_NUMBERS = 64
@@ -34,8 +35,7 @@ class Fitted:
             uniform = math.lgamma(d) if site.simplex else -d * math.log(site.upper - site.lower)
             return x.new_full(x.shape[:2], uniform)
         u, log_slope = self.chart.forward(x)
-        points = u.reshape(-1, mixture.means.shape[1])
-        values = torch.cat([_log_cells(mixture, some).logsumexp(0) for some in points.split(_MOST_POINTS)])
+        values = log_mixture(mixture, u.reshape(-1, mixture.means.shape[1]))
         return log_slope + values.view(len(x), -1) / mixture.positions
 
 
@@ -58,7 +58,7 @@ def _mixture(units: Tensor) -> Mixture:
     scales = torch.diag(points.var(0, correction=0) + 1e-12)
     mixture.covariances = mixture.covariances + 1e-2 * scales
     for _ in range(_ROUNDS):
-        shares = _log_cells(mixture, points).softmax(0) + 1e-12
+        shares = log_cells(mixture, points).softmax(0) + 1e-12
         totals = shares.sum(1)
         means = shares @ points / totals[:, None]
         gaps = points - means[:, None]
@@ -71,9 +71,3 @@ def _mixture(units: Tensor) -> Mixture:
         torch.cat([mixture.means, centre[None]]),
         torch.cat([mixture.covariances, _WIDE_SCALE * scales[None]]),
     )
-
-
-def _log_cells(mixture: Mixture, points: Tensor) -> Tensor:
-    """[cells, points]: the log of each cell's weight times its density."""
-    weights, means, covariances = (p.to(points.device) for p in (mixture.weights, mixture.means, mixture.covariances))
-    return weights.log()[:, None] + normal_log_density(points - means[:, None], covariances)

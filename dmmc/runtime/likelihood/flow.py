@@ -19,7 +19,7 @@ from dmmc.runtime.network import differentiating
 
 _MOST_EXACT_NUMBERS, _PROBES = 64, 4
 _TOLERANCE = 1e-5
-_ORIGINS = 256
+_MOST_ORIGINS, _SETTLED_VARIANCE = 256, 1e-7
 
 
 def log_prob(evaluation: Evaluation, probes: Any, tolerance: Any) -> Tensor:
@@ -47,7 +47,8 @@ class _Flow:
                     f"log_prob follows a diffusion's probability flow, and this process jumps on {part.site.space}. "
                     "Use model.nll, which bounds the likelihood of any process."
                 )
-            self._parts[name], part.origins = part, _ORIGINS
+            self._parts[name] = part
+            part.most_origins, part.settled_variance = _MOST_ORIGINS, _SETTLED_VARIANCE
 
     def log_density(self, probes: int | None, tolerance: float) -> Tensor:
         evaluation = self._evaluation

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dmmc.runtime.likelihood.charts import normal_log_density
 from dmmc.runtime.likelihood.continuous import ContinuousPart
+from dmmc.runtime.likelihood.normals import log_mixture, normal_log_density
 from dmmc.runtime.network import Network
 from dmmc.runtime.wide import WideCalls
 
@@ -63,10 +64,15 @@ class GaussianPart(ContinuousPart):
             return self.summed((volume - 0.5 * (seen.square() + math.log(2 * math.pi)).sum(-1)).view(self.shape))
         if sketch.positions > 1:
             seen, sight = seen.flatten(1)[:, None], torch.block_diag(*sight.expand(sketch.positions, -1, -1))[None]
-        total, identity = seen.new_tensor(-math.inf), torch.eye(seen.shape[-1]).to(seen)
-        for weight, mean, covariance in zip(sketch.weights, sketch.means, sketch.covariances, strict=True):
-            gaps, spread = seen - sight @ mean.to(seen), identity + sight @ covariance.to(seen) @ sight.mT
-            total = total.logaddexp(math.log(weight) + _by_site(gaps, spread))
+        identity = torch.eye(seen.shape[-1]).to(seen)
+        means, covariances = sketch.means.to(seen), sketch.covariances.to(seen)
+        # Sites that see the start alike share a mixture. Only parameters by site make them differ.
+        views, kinds = sight.unique(dim=0, return_inverse=True)
+        total = seen.new_empty(seen.shape[:2])
+        for kind, view in enumerate(views):
+            sites = slice(None) if len(views) == 1 else kinds == kind
+            mixture = replace(sketch, means=means @ view.T, covariances=identity + view @ covariances @ view.T)
+            total[:, sites] = log_mixture(mixture, seen[:, sites].flatten(0, 1)).view(len(seen), -1)
         return self.summed((volume + total / sketch.positions).view(self.shape))
 
     def noise(self, x0: Tensor, seed: Tensor) -> Tensor:
@@ -79,6 +85,8 @@ class GaussianPart(ContinuousPart):
         """log |det L⁻¹Φ|, per sample. It falls at the mean rate of a network that predicts no noise."""
         now = self._at(t)
         logs = torch.linalg.slogdet(self._matrix(lambda z0: now.whiten(now.signal(z0))))[1]
+        if self.mask is None:
+            return (logs.mean() * math.prod(self.shape[1:])).expand(self.shape[0])
         return self.summed(logs.expand(self.shape[0], math.prod(self.shape[1:])).reshape(self.shape))
 
     def from_sketch(self, origin: Tensor, informed: bool, x0: Tensor) -> Tensor:
@@ -139,6 +147,13 @@ class GaussianPart(ContinuousPart):
         return linear(torch.eye(self.site.d or 1, dtype=torch.float64, device=self.device)[:, None]).permute(1, 2, 0)
 
     def _at(self, t: float) -> Instant:
+        return self._ends[t] if t in (self.t_min, self.start) else self._instant(t)
+
+    @functools.cached_property
+    def _ends(self) -> dict[float, Instant]:
+        return {t: self._instant(t) for t in (self.t_min, self.start)}
+
+    def _instant(self, t: float) -> Instant:
         if self.program.coupling is not None:
             return self._wide_at(t)
         d, shape = self.site.d or 1, (1, *self.shape[1:]) if self.program.by_site else (1,)
@@ -174,7 +189,9 @@ class GaussianPart(ContinuousPart):
 
 
 def _times(matrix: Tensor, rows: Tensor) -> Tensor:
-    return (matrix * rows[..., None, :]).sum(-1)
+    if len(matrix) > 1:
+        return (matrix * rows[..., None, :]).sum(-1)
+    return rows * matrix[0] if matrix.numel() == 1 else rows @ matrix[0].T
 
 
 def _by_site(gaps: Tensor, covariance: Tensor) -> Tensor:
