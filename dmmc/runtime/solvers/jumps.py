@@ -18,8 +18,6 @@ from dmmc.runtime.stepping import Stepper
 
 # Sites jump in turns, and each turn sees the jumps of those before it. With more sites than this, they share turns.
 _MOST_TURNS = 8
-# Small jumps are cut off as for an Euler step of this share of the length, since two in a row are now accounted for.
-_SPAN = 0.25
 _LEAST_STRIDE = 1e-4  # of progress, which stands still before t_min
 _FLOW, _FORWARD = "flow_between_jumps", "forward_between_jumps"
 
@@ -106,8 +104,8 @@ class JumpSplitting(Solver):
 
 
 def _spans(pace: Pace, grid: list[float], times: np.ndarray) -> list[float]:
-    """What sets the cutoff at these times. It depends on the time alone, so jumps and motion agree on any grid."""
+    """The usual step at these times, which sets the cutoff. Jumps and motion then agree on it, on any grid."""
     covered = np.interp(grid[0], pace.times, pace.progress) - pace.progress[0]
     stride, levels = max(covered / (len(grid) - 1), _LEAST_STRIDE), np.interp(times, pace.times, pace.progress)
     later, earlier = (np.interp(levels + side * stride / 2, pace.progress, pace.times) for side in (1, -1))
-    return (_SPAN * (later - earlier)).tolist()
+    return (later - earlier).tolist()
