@@ -52,7 +52,7 @@ def _rows(options: argparse.Namespace, done: set[Any]) -> Iterator[tuple[Any, Ca
             continue
         process = PROCESSES[name]
         model = model_of(process)
-        problem = Problem(model, size, dtype)
+        problem = Problem(model, size, dtype, brief=options.prepare)
         ways = {"eager": False} if size == "tiny" else {"eager": False, "compiled": True}
         for call in calls:
             if call == "corrupt" and model.site.states and dtype != "float32":

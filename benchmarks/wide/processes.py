@@ -119,10 +119,14 @@ class Network:
 
 
 class Problem:
-    """One size and dtype of a process. Each call takes the model to run on, and returns its results."""
+    """One size and dtype of a process. Each call takes the model to run on, and returns its results.
 
-    def __init__(self, model: dmmc.Model, size: str, dtype: str) -> None:
+    A `brief` one launches the same kernels fewer times.
+    """
+
+    def __init__(self, model: dmmc.Model, size: str, dtype: str, brief: bool = False) -> None:
         torch.manual_seed(0)
+        self.steps, self.draws = (2, 2) if brief else (STEPS, DRAWS)
         is_image = not (model.data_site.d or model.site.states)
         kind = "points" if model.predict == "potential" else "images" if is_image else "sequences"
         self.dtype = getattr(torch, dtype)
@@ -134,14 +138,14 @@ class Problem:
         return value.detach(), *torch.autograd.grad(value, self.net.weight)
 
     def sample(self, model: dmmc.Model) -> Any:
-        return (model.sample(self.net, self.x0.shape, steps=STEPS, solver="euler", dtype=self.dtype),)
+        return (model.sample(self.net, self.x0.shape, steps=self.steps, solver="euler", dtype=self.dtype),)
 
     def corrupt(self, model: dmmc.Model) -> Any:
         return (model.corrupt(self.x0, self.t),)
 
     @torch.no_grad()
     def nll(self, model: dmmc.Model) -> Any:
-        return (model.nll(self.net, self.x0, draws=DRAWS),)
+        return (model.nll(self.net, self.x0, draws=self.draws),)
 
 
 def ready(process: Process) -> dmmc.Model:

@@ -23,6 +23,8 @@ JOB_FIELDS = ("next_span", "faults", "rows", "sites", "chunk", "span")
 MAX_CHUNK = 1024
 # Sums run in working precision within a block of columns, and in float64 across blocks.
 _BLOCK = 256
+# A pick searches one block a column at a time, which in a short row would be most of the work.
+_SHORT_ROW, _SHORT_BLOCK = 2048, 32
 _FEW_COLUMNS = 8
 _PREFETCH_DISTANCE = 2048
 _TYPES = {"float32": "f32", "float64": "f64", "int32": "i32", "int64": "i64"}
@@ -42,8 +44,10 @@ class NumbaPrinter(Printer):
             variant = replace(variant, kernel=unrolled(variant.kernel))
         super().__init__(variant)
         columns = self.kernel.columns
-        self._blocks = -(-columns // _BLOCK)
-        self._column_loop = f"for column in range(block * {_BLOCK}, min({columns}, (block + 1) * {_BLOCK})):"
+        self._picks = any(node.op == "pick" for loop in self.plan.loops for node in loop.reductions)
+        self._size = _SHORT_BLOCK if self._picks and columns <= _SHORT_ROW else _BLOCK
+        self._blocks = -(-columns // self._size)
+        self._column_loop = f"for column in range(block * {self._size}, min({columns}, (block + 1) * {self._size})):"
         self._kept = {node: self.fresh("kept") for node in worth_keeping(self.plan.loops)}
         self._filled: frozenset[Node] = frozenset()
         self._fetched: set[Buffer] = set()
@@ -119,8 +123,8 @@ class NumbaPrinter(Printer):
 
     def _allocate_scratch(self) -> list[str]:
         arrays = dict.fromkeys(self._kept.values(), (self.kernel.columns, _TYPES[self.variant.work]))
-        if any(node.op == "pick" for loop in self.plan.loops for node in loop.reductions):
-            arrays |= {"block_sums": (self._blocks, "f64"), "block_weights": (_BLOCK, "f64")}
+        if self._picks:
+            arrays |= {"block_sums": (self._blocks, "f64"), "block_weights": (self._size, "f64")}
         for name, (size, dtype) in arrays.items():
             self.line(f"{name} = lib.on_heap({size}, {dtype})")
         return list(arrays)
@@ -230,7 +234,9 @@ class NumbaPrinter(Printer):
             # Few blocks hold one of the row's own states, and the others need not test for them.
             tests = [n for n in nodes if n.op == "eq" and n.args[0] is COLUMN and n.args[1].level < Level.COLUMN]
             if tests and self._blocks > len(tests):
-                hits = " or ".join(f"{self.value(test.args[1], precedence=4)} // {_BLOCK} == block" for test in tests)
+                hits = " or ".join(
+                    f"{self.value(test.args[1], precedence=4)} // {self._size} == block" for test in tests
+                )
                 with self.block(f"if {hits}:"):
                     self._print_block(loop, names, [])
                 with self.block("else:"):
@@ -253,9 +259,9 @@ class NumbaPrinter(Printer):
         for buffer in dict.fromkeys(buffers):
             if buffer.level == Level.ROW and buffer not in self._fetched:
                 self._fetched.add(buffer)
-                ahead = f"row * {self.kernel.columns} + block * {_BLOCK} + {_PREFETCH_DISTANCE}"
+                ahead = f"row * {self.kernel.columns} + block * {self._size} + {_PREFETCH_DISTANCE}"
                 step = 512 // int(self.variant.storage(buffer)[-2:])
-                with self.block(f"for column in range(0, {min(_BLOCK, self.kernel.columns)}, {step}):"):
+                with self.block(f"for column in range(0, {min(self._size, self.kernel.columns)}, {step}):"):
                     self.line(f"lib.prefetch({self.pointers[buffer]}, {ahead} + column)")
 
     def _print_block(self, loop: Loop, names: dict[Node, str], false: list[Node]) -> None:
@@ -279,10 +285,10 @@ class NumbaPrinter(Printer):
         self.line("block = max(found, 0)")
         with self.block(self._column_loop):
             self._print_columns([node.args[0]], [])
-            self.line(f"block_weights[column - block * {_BLOCK}] = {self.value(node.args[0])}")
-        count = f"min({_BLOCK}, {self.kernel.columns} - block * {_BLOCK})"
+            self.line(f"block_weights[column - block * {self._size}] = {self.value(node.args[0])}")
+        count = f"min({self._size}, {self.kernel.columns} - block * {self._size})"
         self.line(f"within, _ = lib.search(block_weights, {count}, fraction)")
-        self.line(f"{name} = block * {_BLOCK} + within if found >= 0 else -1")
+        self.line(f"{name} = block * {self._size} + within if found >= 0 else -1")
         self.texts[node] = name, ATOM
 
 
