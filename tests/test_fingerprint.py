@@ -57,7 +57,7 @@ def test_a_dummy_is_known_by_its_place():
     assert fingerprint(a, b, a) == fingerprint(c, a, c) != fingerprint(a, b, b)
 
 
-@pytest.mark.parametrize("version", [(module, "_SOURCE"), (sp, "__version__"), (np, "__version__")])
+@pytest.mark.parametrize("version", [(module, "_SOURCE"), (module, "_SCIPY"), (sp, "__version__"), (np, "__version__")])
 def test_the_key_covers_the_code(monkeypatch, version):
     before = fingerprint(t)
     monkeypatch.setattr(*version, "another")

@@ -7,6 +7,7 @@ process or on the hash seed.
 from __future__ import annotations
 
 import hashlib
+import importlib.metadata
 import numbers
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,8 @@ def _source_digest() -> str:
 
 
 _SOURCE = _source_digest()
+# A warm start does not import SciPy, whose functions fill a program's tables.
+_SCIPY = importlib.metadata.version("scipy")
 
 
 def source_is_unchanged() -> bool:
@@ -40,7 +43,7 @@ def source_is_unchanged() -> bool:
 def fingerprint(*values: Any) -> str | None:
     """A SHA-256 of these values and of the code that works on them, or None if they hold a user's own classes."""
     try:
-        return _Reader().digest((_SOURCE, sp.__version__, mpmath.__version__, np.__version__, values))
+        return _Reader().digest((_SOURCE, _SCIPY, sp.__version__, mpmath.__version__, np.__version__, values))
     except (_Opaque, RecursionError):
         return None
 
