@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch.utils.data import DataLoader
 
 import dmmc
@@ -131,6 +131,16 @@ def test_any_other_file_is_refused_and_kept(write, message, tmp_path):
     with pytest.raises(dmmc.Error, match=message):
         run(file)
     assert file.read_bytes() == before
+
+
+def test_ranks_may_not_share_a_checkpoint(tmp_path):
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(dmmc.Error, match="one process"):
+            dmmc.fit(VP, nn.parallel.DistributedDataParallel(Net()), DATA, checkpoint=tmp_path / "run.pt")
+    finally:
+        distributed.destroy_process_group()
+    assert not list(tmp_path.iterdir())
 
 
 def test_format_1_opens(tmp_path):

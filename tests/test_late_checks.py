@@ -108,6 +108,18 @@ def test_a_late_report_has_the_same_words_and_comes_once(name, late):
     dmmc.wait_for_checks()
 
 
+def test_fit_names_bad_data_that_is_reported_late(late, monkeypatch):
+    model, net = dmmc.compile(processes.masking(5), backend="triton"), torch.nn.Embedding(5, 5, device=DEVICE)
+    net.forward = lambda x, t: net.weight[x]
+    # As on a GPU that is still at work, no launch sees the flag.
+    take = faults.Log.take
+    monkeypatch.setattr(faults.Log, "take", lambda log, wait: take(log, wait) if wait else None)
+    monkeypatch.setattr("dmmc.training.batches._PREVIEW_BATCHES", 1)
+    late()
+    with pytest.raises(dmmc.Error, match="x0 is 9"):
+        dmmc.fit(model, net, [on_device([[0, 1]]), on_device([[0, 9]])], steps=2, progress=False)
+
+
 def test_a_bad_batch_spoils_its_loss_stops_a_later_call_and_does_not_calibrate(late):
     model, reference = (dmmc.compile(processes.masking(5), backend="triton") for _ in range(2))
     out, good, xt = torch.zeros(1, 2, 5, device=DEVICE), on_device([[0, 1]]), on_device([[4, 4]])

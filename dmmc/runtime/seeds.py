@@ -60,12 +60,13 @@ def sample_from(law: torch.distributions.Distribution, shape: tuple[int, ...], s
     """`law.sample(shape)`, which knows only the global generators, as a function of `seed`."""
     if seed.ndim:
         return torch.cat([sample_from(law, (1, *shape[1:]), own) for own in seed])
-    with _global_seed(int(seed)):
+    with global_seed(int(seed)):
         return law.sample(torch.Size(shape))
 
 
 @contextlib.contextmanager
-def _global_seed(seed: int) -> Iterator[None]:
+def global_seed(seed: int) -> Iterator[None]:
+    """Seeds torch's global generators, and puts their states back afterward."""
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with torch.random.fork_rng(devices=gpus):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):

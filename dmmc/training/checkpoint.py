@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from dmmc.errors import Error
 from dmmc.training import settings
@@ -21,6 +22,11 @@ class Checkpoint:
     def __init__(self, path: Any, model: nn.Module, net: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         if not isinstance(path, str | os.PathLike):
             raise Error(f"checkpoint must be the path of a file, not {path!r}.")
+        if any(isinstance(module, DistributedDataParallel) for module in net.modules()):
+            raise Error(
+                "checkpoint= is for one process, and under DistributedDataParallel every rank would write the file. "
+                "Call model.loss in a loop of your own, and save from one rank."
+            )
         self._path = Path(path).expanduser().resolve()
         self._holders: dict[str, Any] = {"model": model, "net": net, "optimizer": optimizer}
         self._found = _read(self._path) if self._path.exists() else {}

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from dmmc.errors import Error
-from dmmc.runtime import inputs, seeds
+from dmmc.runtime import faults, inputs, seeds
 from dmmc.runtime.model import Model
 from dmmc.training import settings
 from dmmc.training.arguments import require_counts, require_model
@@ -66,7 +66,7 @@ def fit(
     def placed(x: Any) -> Tensor:
         return x.to(device, dtype if x.is_floating_point() else None)
 
-    with seeds._global_seed(seed):
+    with seeds.global_seed(seed):
         source = read(data, model)
     losses: list[float] = []
     if file is not None:
@@ -81,7 +81,7 @@ def fit(
         # An iterable may keep any state of its own, so the one way back to its place is to read it again.
         for step in range(len(losses) if source.is_array or len(losses) == steps else 0, steps):
             # Dropout and loaders know only the global generators. With a seed per step, no state of theirs is saved.
-            with seeds._global_seed(seed + step + 1):
+            with seeds.global_seed(seed + step + 1):
                 if (batch := next(batches, None)) is None:
                     break
                 if step < len(losses):
@@ -111,6 +111,7 @@ def _differentiate(loss: Tensor, weights: list[nn.Parameter], step: int) -> floa
         raise Error("The network's output does not depend on its trainable weights, so fit cannot train it.")
     loss.backward()
     value, length = loss.item(), nn.utils.clip_grad_norm_(weights, _LONGEST_GRADIENT).item()
+    faults.wait_for_checks()  # on a GPU, bad data would otherwise pass for a loss that has diverged
     if not (math.isfinite(value) and math.isfinite(length)):
         raise Error(
             f"The loss is not finite at step {step + 1} (it is {value:g}, its gradient's norm {length:g}), "
