@@ -61,6 +61,17 @@ def test_the_page_on_sampling_runs():
         assert (float(names[name].mean()), float(names[name].std())) == pytest.approx((mean, 0.5), abs=0.04)
 
 
+def test_the_page_on_training_learns_its_data():
+    samples = run("docs/training.md")["samples"]
+    assert (float(samples.mean()), float(samples.std())) == pytest.approx((3, 0.5), abs=0.05)
+
+
+@pytest.mark.parametrize("page", ["bounded", "derivation", "discrete", "gaussian", "gpu"])
+def test_a_page_of_reference_runs(page):
+    made = run(f"docs/{page}.md").values()
+    assert any(isinstance(value, dmmc.Generator | dmmc.Derivation | dmmc.Model) for value in made)
+
+
 def test_no_link_is_broken():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8")):
