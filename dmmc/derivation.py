@@ -74,7 +74,7 @@ class _Shown:
     def _repr_latex_(self) -> str:
         return latex.notebook(self._appendix)
 
-    def _declaration_in_notebook(self) -> str:
+    def declaration_in_notebook(self) -> str:
         return latex.notebook(self._declaration())
 
 

@@ -96,6 +96,23 @@ def test_sharpening_ignores_the_logit_of_the_mask(options, weights):
     assert_frequencies(samples, np.append(weights, 0) / sum(weights))
 
 
+@pytest.mark.parametrize("name", ["vp", "uniform"])
+def test_a_network_may_write_each_output_over_the_last(name):
+    data, model = Joint(CHAINS[name], sites=2) if name in CHAINS else Mixture(DIFFUSIONS[name], sites=2), compiled(name)
+    exact, buffer = data.network(model.predict), torch.empty(0)
+
+    def fresh(x, t, scale=1.0):
+        return scale * exact(x, t)
+
+    def reusing(x, t, scale=1.0):
+        return buffer.resize_as_(out := fresh(x, t, scale)).copy_(out)
+
+    options = {"steps": 6, "guidance": 1.1, "unconditional": {"scale": 0.9}}
+    assert torch.equal(*(model.sample(net, (50, 2), generator=seeded(), **options) for net in (fresh, reusing)))
+    if name in CHAINS:
+        assert_frequencies(data.index(model.sample(reusing, (40_000, 2), steps=24)), data.law)
+
+
 def test_a_network_that_ignores_time_is_called_only_after_a_change():
     data, model, calls = Joint(CHAINS["masking"], sites=3), compiled("masking"), []
     exact = data.network("data")

@@ -14,6 +14,8 @@ from dmmc.ir.kernel import Kernel
 from dmmc.ir.rates import DenseRates
 
 MOST_PAST_CALLS = 2
+# Past this loss of signal in one step, rounding in a predicted noise would swamp the data that it implies.
+LEAST_SIGNAL_KEPT = 1e-5
 # The deviation of the Gaussian data that solvers and their grids are exact for. Other scales only take more steps.
 TYPICAL_SCALE = 0.5
 

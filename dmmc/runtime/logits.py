@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -43,15 +43,15 @@ class Mapped(Logits):
     """`function` of the rows of `sources`, which it gets in float32 or wider and may overwrite."""
 
     def __init__(self, function: Callable[..., Tensor], *sources: Tensor | Logits) -> None:
-        self._function, self._sources = function, sources
+        self.function, self.sources = function, sources
         self.shape, self.device = sources[0].shape, sources[0].device
         self.dtype = torch.promote_types(sources[0].dtype, torch.float32)
 
     def rows(self, index: Tensor) -> Tensor:
-        return self._function(*(rows_of(source, index).to(self.dtype) for source in self._sources))
+        return self.function(*(rows_of(source, index).to(self.dtype) for source in self.sources))
 
     def chunk_rows(self) -> int:
-        return max([Logits.chunk_rows(self), *(s.chunk_rows() for s in self._sources if isinstance(s, Logits))])
+        return max([Logits.chunk_rows(self), *(s.chunk_rows() for s in self.sources if isinstance(s, Logits))])
 
 
 @dataclass(eq=False)
@@ -142,6 +142,24 @@ def _rebuilt(tensors: Iterable[Any], autocast: torch.dtype | None) -> Projected:
 
 # Engines such as DistributedDataParallel and FSDP start their backward work from the tensors in a network's output.
 register_pytree_node(Projected, lambda out: ([out.hidden, out.weight, out.bias], out._autocast), _rebuilt)
+
+
+def buffer_of(output: Tensor | Logits) -> Tensor:
+    """What a network wrote for this output, and may write again at its next call, as one in a CUDA graph does."""
+    if isinstance(output, Mapped):
+        return buffer_of(output.sources[0])
+    return output.hidden if isinstance(output, Projected) else cast(Tensor, output)
+
+
+def own_copy(output: Any) -> Any:
+    """An output that no later call of the network can change."""
+    if isinstance(output, Mapping):
+        return {name: own_copy(part) for name, part in output.items()}
+    if isinstance(output, Mapped):
+        return Mapped(output.function, *map(own_copy, output.sources))
+    if isinstance(output, Projected):
+        return output.with_tensors(output.hidden.clone(), output.weight, output.bias)
+    return output.clone() if isinstance(output, Tensor) else output
 
 
 def rows_of(output: Tensor | Logits, index: Tensor) -> Tensor:

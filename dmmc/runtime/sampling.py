@@ -17,7 +17,8 @@ from dmmc.runtime.layout import layout_of
 from dmmc.runtime.network import Network
 from dmmc.runtime.reference import MOST_MEMORY, Reference
 from dmmc.runtime.seeds import Generators
-from dmmc.runtime.steering import Remembering, Steered, Steering, has_token_logits
+from dmmc.runtime.solvers.masking import is_masking
+from dmmc.runtime.steering import Remembering, Steered, Steering, copying, has_token_logits
 from dmmc.runtime.stepping import Stepper
 
 # Under a potential, the first state is picked from this many draws of the reference.
@@ -66,7 +67,7 @@ class Part:
         if not self.solver.follows_grid and (steering.corrector or request.steps is not None):
             raise Error(f"solver={name!r} finds its own times, one per site, so it takes no steps and no corrector.")
         # Masking's network has seen clean sites beside masked ones, and tells their exact conditional law.
-        self._inpaints = steering.inpaint and layout.mask is not None and not solvers.is_masking(program)
+        self._inpaints = steering.inpaint and layout.mask is not None and not is_masking(program)
         self.x = self.drawn() if steering.start is None else self._given(steering.start)
 
     def seeds(self, *shape: int) -> Tensor:
@@ -128,6 +129,8 @@ class Walk:
         net, timeless = request.net, self._steering.ignores_time
         timeless = callable(net) and (getattr(net, "ignores_time", False) if timeless is None else timeless)
         calls = self._steering.calls(request.net_kwargs)
+        if len(calls) > 1 and callable(net):
+            net = copying(net)
         self._calls = [(weight, Remembering(net) if timeless else net, kwargs) for weight, kwargs in calls]
 
     def __iter__(self) -> Iterator[float | Tensor]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from dmmc.errors import Error
 from dmmc.ir.program import Program
 from dmmc.runtime.inputs import Time
-from dmmc.runtime.logits import Logits, Mapped
+from dmmc.runtime.logits import Logits, Mapped, own_copy
 from dmmc.runtime.network import Network
 
 # A token that is cut off gets this much less than the best. It is drawn only where no other can lead to the state.
@@ -122,6 +122,11 @@ class Steered(Network):
             kept = (ordered.softmax(-1).cumsum(-1)[:, :-1] < options.top_p).sum(-1, keepdim=True)
             logits = logits.where(logits >= ordered.gather(-1, kept), logits - _CUT)
         return logits
+
+
+def copying(net: Callable[..., Any]) -> Callable[..., Any]:
+    """For a network whose output must outlast its next call, which may write to the same buffer."""
+    return lambda *arguments, **kwargs: own_copy(net(*arguments, **kwargs))
 
 
 class Remembering:

@@ -69,7 +69,7 @@ class WideCalls:
             results = self._launch(name, shape, device, given, layouts, *rest)
             return self._shared_times(results, device) if name == "times" else results
         given = {key: v.to(device) if isinstance(v, Tensor) else v for key, v in given.items() if v is not None}
-        law, rows, whole = self._law(device), (shape[0], math.prod(shape[1:]), self.d), (*shape, self.d)
+        law, rows, whole = self.law(device), (shape[0], math.prod(shape[1:]), self.d), (*shape, self.d)
         dtypes = [dtype for _, dtype in layouts.values()] + [given[key].dtype for key in ("x0", "xt") if key in given]
         # A covariance may be so ill-conditioned that float32 would lose its narrow directions.
         work = torch.float64 if law.is_dense or torch.float64 in dtypes else torch.float32
@@ -120,7 +120,7 @@ class WideCalls:
         passed["upstream"] = given["upstream"][..., None].expand(whole) if "upstream" in given else None
         return self._launch("energy", whole, given["out"].device, passed, layouts, *rest)
 
-    def _law(self, device: torch.device) -> WideLaw:
+    def law(self, device: torch.device) -> WideLaw:
         def scalars(times: Tensor, width: int) -> Tensor:
             layouts = {"values": ((len(times), width), torch.float64)}
             return self._launch("moments", times.shape, device, {"t": times}, layouts)["values"]
@@ -133,7 +133,7 @@ class WideCalls:
     def _shared_times(self, drawn: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
         """Each distinct time costs d³ under a dense drift, so a few, spread over the strata, serve a whole batch."""
         batch, count = len(drawn["t"]), max(1, min(_MOST_GROUPS, 2**28 // self.d**3))
-        if self.d < _LEAST_GROUPED or batch <= count or not self._law(device).is_dense:
+        if self.d < _LEAST_GROUPED or batch <= count or not self.law(device).is_dense:
             return drawn
         chosen = torch.arange(batch, device=drawn["t"].device) % count * batch // count
         return {key: value[chosen] for key, value in drawn.items()}
@@ -178,7 +178,7 @@ class WideCalls:
                 )
         return results if tracking else {key: value.detach() for key, value in results.items()}
 
-    def _prediction(self, law: WideLaw, now: Moments) -> Prediction:
+    def prediction(self, law: WideLaw, now: Moments) -> Prediction:
         def whiten(y: Tensor) -> Tensor:
             return now.whiten(law.unmix(y))  # type: ignore[no-any-return]
 
@@ -229,7 +229,7 @@ class WideCalls:
     def _loss(self, law: WideLaw, values: Values) -> Values:
         """½ eᵀDe, where the error in the score is e = −(CL)⁻ᵀ(ε̂ − ε)."""
         now = law.at(values["t"], self.coupling.last_time)
-        prediction, error = self._prediction(law, now), self._output(values)
+        prediction, error = self.prediction(law, now), self._output(values)
         if prediction.of_data:
             error = error - prediction.of_data(values["origin"])
         if prediction.of_noise:
@@ -261,7 +261,7 @@ class WideCalls:
         return {"values": -total - 0.5 * self.d * math.log(2 * math.pi)}
 
     def _predicted_noise(self, law: WideLaw, now: Moments, y: Tensor, out: Tensor) -> Tensor:
-        prediction = self._prediction(law, now)
+        prediction = self.prediction(law, now)
         noise = prediction.from_out(out)
         return noise + prediction.from_state(y) if prediction.from_state else noise
 
@@ -296,7 +296,7 @@ class WideCalls:
         seen = now.whiten(law.unmix(now.centred(values["state"]) - now.signal(mean)))
         doubt = (sight.T @ sight).plus_identity().cholesky().inverse(lower=True).T
         pull = doubt(doubt.T(sight.T(seen)) + values.get("correction", 0))
-        prediction, base = self._prediction(law, now), torch.zeros_like(seen)
+        prediction, base = self.prediction(law, now), torch.zeros_like(seen)
         if prediction.of_data:
             base = base + prediction.of_data(mean + law.mix(pull * scale.to(pull.dtype)))
         if prediction.of_noise:

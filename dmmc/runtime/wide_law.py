@@ -18,12 +18,11 @@ from torch import Tensor
 
 from dmmc.errors import Error
 from dmmc.ir.coupling import Coupling, Series
+from dmmc.ir.program import LEAST_SIGNAL_KEPT
 from dmmc.runtime import faults
 from dmmc.runtime.operators import Dense, Diagonal
 
 Operator = Any  # a `Dense` or a `Diagonal`, the same throughout one law
-# Past this loss of signal in one step, rounding in a predicted noise would swamp the data that it implies.
-_LEAST_SIGNAL_KEPT = 1e-5
 _CACHED_ENTRIES = 2**22
 
 
@@ -138,7 +137,7 @@ class WideLaw:
             forward = Diagonal(((later.elapsed - earlier.elapsed) * self._series.powers[1]).exp())
         informed = (later.time < self._coupling.last_time)[:, None, None] | (not self._coupling.is_singular)
         if not self.is_dense and self._coupling.output != "flow":
-            informed = informed & (forward.entries > _LEAST_SIGNAL_KEPT)
+            informed = informed & (forward.entries > LEAST_SIGNAL_KEPT)
         back = forward.inverse().entries
         return forward, type(forward)(back if self._coupling.output == "flow" else back.where(informed, 0))
 

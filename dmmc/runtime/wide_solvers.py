@@ -40,7 +40,7 @@ class WideSolvers(WideCalls):
 
     def _tilted(self, law: WideLaw, values: Values) -> Values:
         now = law.at(values["t"], self.coupling.last_time)
-        prediction, noise = self._prediction(law, now), -now.factor.T(law.mix(values["tilt"] * values["stretch"], True))
+        prediction, noise = self.prediction(law, now), -now.factor.T(law.mix(values["tilt"] * values["stretch"], True))
         out = values["out"] + prediction.of_noise(noise) if prediction.of_noise else values["out"]
         if prediction.of_data:
             out = out - prediction.of_data(law.between(now, law.at(0.0))[1](law.mix(now.factor(noise))))

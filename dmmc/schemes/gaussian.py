@@ -12,7 +12,7 @@ from dmmc.ir.kernel import Check, Kernel
 from dmmc.ir.matrix import Matrix, Vector, half_square, minus, plus
 from dmmc.ir.nodes import Buffer, Level, Node, named, normal, table
 from dmmc.ir.ops import Kind
-from dmmc.ir.program import Site
+from dmmc.ir.program import LEAST_SIGNAL_KEPT, Site
 from dmmc.language.symbols import written_out
 from dmmc.laws.change_of_variable import Z
 from dmmc.laws.gaussian import GaussianLaw
@@ -21,9 +21,6 @@ from dmmc.lower.flow import Instant, LoweredFlow
 from dmmc.schemes.common import MASK, Clock, loss_outputs, row_output
 from dmmc.schemes.predictions import PREDICTIONS, Linear
 from dmmc.schemes.sites import Sites
-
-# Past this loss of signal in one step, rounding in a predicted noise would swamp the data that it implies.
-_LEAST_SIGNAL_KEPT = 1e-5
 
 
 class GaussianScheme:
@@ -46,7 +43,7 @@ class GaussianScheme:
         self.out = Buffer("out", Kind.FLOAT, Level.ROW, self.size)
 
     def kernels(self) -> list[Kernel]:
-        z0, reads_data = self._natural("x0"), self.predict not in ("noise", "score")
+        z0, reads_data = self.natural("x0"), self.predict not in ("noise", "score")
         return [
             self._noising("corrupt", z0, (self.sites.inside("x0"),), self.sites.load("x0")),
             self._noising("start", self.sites.load("origin"), (), self.sites.load("x0")),
@@ -76,15 +73,15 @@ class GaussianScheme:
         )
         return instant, instant.covariance.cholesky().named(f"sigma_{name}")
 
-    def _of_state(self, name: str, function: Callable[[sp.Expr, sp.Symbol], sp.Expr]) -> Vector:
+    def of_state(self, name: str, function: Callable[[sp.Expr, sp.Symbol], sp.Expr]) -> Vector:
         """`function(g, x)` for each coordinate, at the input called `name`."""
         pairs = zip(self.changes, self.sites.load(name), strict=True)
         return tuple(lower(function(c.forward, c.x), c.x, value, self.parameters) for c, value in pairs)
 
-    def _natural(self, name: str) -> Vector:
-        return self._of_state(name, lambda g, x: g)
+    def natural(self, name: str) -> Vector:
+        return self.of_state(name, lambda g, x: g)
 
-    def _declared(self, z: Vector) -> Vector:
+    def declared(self, z: Vector) -> Vector:
         return tuple(lower(c.inverse, Z, value, self.parameters) for c, value in zip(self.changes, z, strict=True))
 
     def _has_density(self, factor: Matrix) -> Check:
@@ -95,13 +92,13 @@ class GaussianScheme:
         return self._has_density(factor), self.sites.inside("x0"), self.sites.inside("xt")
 
     def _implied_noise(self, instant: Instant, factor: Matrix) -> Vector:
-        deviation = minus(minus(self._natural("xt"), instant.signal(self._natural("x0"))), instant.shift)
+        deviation = minus(minus(self.natural("xt"), instant.signal(self.natural("x0"))), instant.shift)
         return tuple(named("noise", entry) for entry in factor.inverse()(deviation))
 
     def _noising(self, name: str, z0: Vector, checks: tuple[Check, ...], clean: Vector) -> Kernel:
         instant, factor = self._moments(self.clock.exact, "t")
         noise = tuple(normal(i) for i in range(self.size))
-        xt = self._declared(plus(instant.shift, instant.signal(z0), factor(noise)))
+        xt = self.declared(plus(instant.shift, instant.signal(z0), factor(noise)))
         outputs = row_output("xt", xt, clean), row_output("noise", noise)
         return Kernel(
             name,
@@ -115,13 +112,13 @@ class GaussianScheme:
         """A score is declared in x, where it is g′ times the score in z, plus g″/g′ for the change of volume."""
         if self.predict != "score":
             return out
-        scales = self._of_state("xt", lambda g, x: 1 / g.diff(x))
-        volumes = self._of_state("xt", lambda g, x: g.diff(x, 2) / g.diff(x) ** 2)
+        scales = self.of_state("xt", lambda g, x: 1 / g.diff(x))
+        volumes = self.of_state("xt", lambda g, x: g.diff(x, 2) / g.diff(x) ** 2)
         return minus(Matrix.diagonal(scales)(out), volumes)
 
     def _loss(self, name: str, noise: Vector, checks: tuple[Check, ...]) -> Kernel:
         """½ eᵀDe, where the error in the score is e = −L⁻ᵀ(ε̂ − ε), and ε̂ is linear in the output."""
-        target = _apply(self.prediction.target, self._natural("x0"), noise)
+        target = _apply(self.prediction.target, self.natural("x0"), noise)
         error = minus(self._in_natural_terms(self.sites.load("out")), target)
         metric = self.now.noise.cholesky().T @ self.factor.inverse().T @ self.prediction.noise.second
         scaled = metric.named("metric", "sqrt(D) times the score per unit of output")(error)
@@ -141,7 +138,7 @@ class GaussianScheme:
             return Linear(*(then.signal @ part for part in self.prediction.data))
         if self.predict != "flow":
             # With no signal left at t, a noise says nothing of z₀, and the neutral start stands in for it.
-            kept = [entry > _LEAST_SIGNAL_KEPT for entry in forward.pivots()] if forward.is_diagonal() else None
+            kept = [entry > LEAST_SIGNAL_KEPT for entry in forward.pivots()] if forward.is_diagonal() else None
             early = self.clock.t < self.clock.last if self.flow.numbers.singular else True
             informed = [fn.every([k] if kept else []) & early for k in kept or forward.pivots()]
             whole = back
@@ -158,10 +155,8 @@ class GaussianScheme:
         from_state = (signal.first + link @ self.prediction.noise.first).named("from_state")
         from_out = (signal.second + link @ self.prediction.noise.second).named("from_out")
         spread = (then.covariance - link @ link.T).cholesky().named("spread", "the deviation of the bridge")
-        y, out = minus(self._natural("xt"), self.now.shift), self._in_natural_terms(self.sites.load("out"))
-        xs = self._declared(
-            plus(then.shift, from_state(y), from_out(out), spread(tuple(map(normal, range(self.size)))))
-        )
+        y, out = minus(self.natural("xt"), self.now.shift), self._in_natural_terms(self.sites.load("out"))
+        xs = self.declared(plus(then.shift, from_state(y), from_out(out), spread(tuple(map(normal, range(self.size))))))
         checks = (
             *self.clock.backward,
             self._has_density(self.factor),
@@ -175,7 +170,7 @@ class GaussianScheme:
     def _log_transition(self) -> Kernel:
         instant, factor = self._moments(self.clock.exact, "t")
         normaliser = fn.total([0.5 * self.size * math.log(2 * math.pi), *map(fn.log, factor.pivots())])
-        volume = fn.total(self._of_state("xt", lambda g, x: sp.expand_log(sp.log(g.diff(x)))))
+        volume = fn.total(self.of_state("xt", lambda g, x: sp.expand_log(sp.log(g.diff(x)))))
         value = volume - half_square(self._implied_noise(instant, factor)) - normaliser
         checks = (*self.clock.after_zero, *self._pair_checks(factor))
         return Kernel(
@@ -194,15 +189,15 @@ class GaussianScheme:
         mean, scale = self.sites.load("mean"), Matrix.diagonal(self.sites.load("deviation"))
         whiten = self.factor.inverse()
         sight = whiten @ self.now.signal @ scale
-        seen = whiten(minus(minus(self._natural("xt"), self.now.shift), self.now.signal(mean)))
+        seen = whiten(minus(minus(self.natural("xt"), self.now.shift), self.now.signal(mean)))
         doubt = (Matrix.identity(self.size) + sight.T @ sight).cholesky().inverse().T
         pull = (doubt @ doubt.T @ sight.T)(seen)
         base = _apply(self.prediction.target, plus(mean, scale(pull)), minus(seen, sight(pull)))
         gain = (self.prediction.target.first @ scale - self.prediction.target.second @ sight) @ doubt
         if self.predict == "score":
-            slopes = Matrix.diagonal(self._of_state("xt", lambda g, x: g.diff(x)))
+            slopes = Matrix.diagonal(self.of_state("xt", lambda g, x: g.diff(x)))
             base, gain = (
-                plus(slopes(base), self._of_state("xt", lambda g, x: g.diff(x, 2) / g.diff(x))),
+                plus(slopes(base), self.of_state("xt", lambda g, x: g.diff(x, 2) / g.diff(x))),
                 slopes @ gain,
             )
         # A network sees what z_t tells of z₀, whitened: its axes then keep their meaning as the drift turns the state.

@@ -26,7 +26,7 @@ class GaussianSolvers(GaussianScheme):
         return kernels if self.predict == "score" else [*kernels, self._tilted()]
 
     def _moving(self, name: str, summary: str, z: Vector, *others: Output) -> Kernel:
-        xs = self._declared(z)
+        xs = self.declared(z)
         checks = (
             *self.clock.backward,
             self._has_density(self.factor),
@@ -37,7 +37,7 @@ class GaussianSolvers(GaussianScheme):
 
     def _inputs(self) -> tuple[Vector, Vector]:
         """y = z_t − m_t, and the network's output."""
-        return minus(self._natural("xt"), self.now.shift), self._in_natural_terms(self.sites.load("out"))
+        return minus(self.natural("xt"), self.now.shift), self._in_natural_terms(self.sites.load("out"))
 
     def _frame(self, instant: Instant, name: str) -> Matrix:
         spread = (instant.signal @ instant.signal.T).map(lambda entry: TYPICAL_SCALE**2 * entry)
@@ -98,13 +98,13 @@ class GaussianSolvers(GaussianScheme):
         then, _ = self._moments(self.clock.s, "s")
         carry = self.flow.between(self.clock.t, self.clock.s)[0].named("carry")
         spread = (self.now.covariance - carry @ then.covariance @ carry.T).cholesky().named("spread")
-        kept = carry(minus(self._natural("xt"), then.shift))
+        kept = carry(minus(self.natural("xt"), then.shift))
         z = plus(self.now.shift, kept, spread(tuple(map(normal, range(self.size)))))
         return self._moving("forward", "The forward process from s to t.", z)
 
     def _tilted(self) -> Kernel:
         """The output that stands for φh, given the `tilt` ∇log h."""
-        tilt = Matrix.diagonal(self._of_state("xt", lambda g, x: 1 / g.diff(x)))(self.sites.load("tilt"))
+        tilt = Matrix.diagonal(self.of_state("xt", lambda g, x: 1 / g.diff(x)))(self.sites.load("tilt"))
         # With y fixed, ε changes by −Lᵀ tilt, and Φz₀ by −L times that.
         of_data, of_noise = self.prediction.target
         back = self.flow.between(self.clock.t, lift(0.0))[1]

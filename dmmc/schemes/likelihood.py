@@ -29,11 +29,11 @@ def gaussian_likelihood_kernels(scheme: GaussianScheme) -> list[Kernel]:
     law = [row_output(name, matrix.entries()) for name, matrix in matrices.items()]
     law += [row_output("shift", now.shift), row_output("forcing", now.forcing)]
     geometry = (
-        row_output("state", scheme._natural("xt")),
-        row_output("stretch", scheme._of_state("xt", lambda g, x: 1 / g.diff(x))),
-        row_output("stretch_slope", scheme._of_state("xt", lambda g, x: (1 / g.diff(x)).diff(x))),
+        row_output("state", scheme.natural("xt")),
+        row_output("stretch", scheme.of_state("xt", lambda g, x: 1 / g.diff(x))),
+        row_output("stretch_slope", scheme.of_state("xt", lambda g, x: (1 / g.diff(x)).diff(x))),
     )
-    declared = row_output("xt", scheme._declared(scheme.sites.load("natural")))
+    declared = row_output("xt", scheme.declared(scheme.sites.load("natural")))
     return [
         Kernel(
             "gaussian_law", "The law's matrices, and those from an output to its noise.", tuple(law), wide_rows=True

@@ -15,8 +15,8 @@ from dmmc.runtime.dense.law import Law
 from dmmc.runtime.dense.passage import Passage
 
 # A start that leads to x less often than this is taken not to lead there: the law has few digits left below it.
-_LEAST_LIKELIHOOD = 1e-250
-_TINY = 1e-290
+LEAST_LIKELIHOOD = 1e-250
+TINY = 1e-290
 
 
 class Call:
@@ -57,7 +57,7 @@ class Call:
             passage.expect(x)
         law = passage.rows(self.source)
         here = law.gather(-1, x[..., None])
-        reached = here > _LEAST_LIKELIHOOD
+        reached = here > LEAST_LIKELIHOOD
         rate, ratio = self.law.incoming(x, self.given["now"]) * reached, law / here.where(reached, 1)
         if not self.of_data:
             return self._run("loss", rate=rate, ratio=ratio)
@@ -65,8 +65,8 @@ class Call:
         # ŝ(y) = Σ q(x₀) p(y | x₀)/p(x | x₀)
         likelihood = passage.rows(x, transposed=True)
         belief = self._belief(likelihood, reached)
-        weights = belief / likelihood.clamp(min=_LEAST_LIKELIHOOD)
-        estimate = passage.times(weights).clamp(min=_TINY)
+        weights = belief / likelihood.clamp(min=LEAST_LIKELIHOOD)
+        estimate = passage.times(weights).clamp(min=TINY)
         wanted = dict(self.layouts)
         if "gradient" in wanted:
             wanted["gradient"] = estimate.shape, torch.float64
@@ -96,7 +96,7 @@ class Call:
             passage.expect(x)
             phi = (logs - logs.amax(-1, keepdim=True)).exp()
             # log φ is extrapolated from t + (t − s), through t, to s. Unlike an inverse of the law, that is stable.
-            before = phi * (phi / passage.times(phi).clamp(min=_TINY))
+            before = phi * (phi / passage.times(phi).clamp(min=TINY))
             chances = before * passage.rows(self.target, transposed=True)
         else:
             # Training teaches only the ratios of states one jump away, so a step makes one jump at most.
@@ -111,7 +111,7 @@ class Call:
 
     def _belief(self, likelihood: Tensor, counted: Tensor | None) -> Tensor:
         """The network's law of x₀, over the states that can be data and lead to x. It is flat where not `counted`."""
-        logits = self.given["out"].double().where(self.law.is_data & (likelihood > _LEAST_LIKELIHOOD), -math.inf)
+        logits = self.given["out"].double().where(self.law.is_data & (likelihood > LEAST_LIKELIHOOD), -math.inf)
         if self.given.get("mask") is not None:
             logits = logits.where(self.given["mask"][..., None], 0)
         belief: Tensor = (logits if counted is None else logits.where(counted, 0)).softmax(-1)

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from dmmc.runtime.dense.call import _LEAST_LIKELIHOOD, _TINY, Call
+from dmmc.runtime.dense.call import LEAST_LIKELIHOOD, TINY, Call
 
 _PER_SITE = ("out", "seen", "previous", "previous_seen", "mask")
 
@@ -82,12 +82,12 @@ class Steps(Call):
     def _noised(self, output: str, seen: Tensor, made: str, time: str) -> Tensor:
         """Σ q(x₀) p(y | x₀)/p(seen | x₀): the belief, less the evidence of the site's own state, noised to `time`."""
         evidence, passage = self._passage(None, made).rows(seen, transposed=True), self._passage(None, time)
-        allowed = self.law.is_data & (evidence > _LEAST_LIKELIHOOD)
+        allowed = self.law.is_data & (evidence > LEAST_LIKELIHOOD)
         logits = self.given[output].double().where(allowed, -math.inf)
         if self.given.get("mask") is not None:
             logits = logits.where(self.given["mask"][..., None], 0)
         passage.expect(seen)
-        return passage.times(logits.softmax(-1) / evidence.clamp(min=_LEAST_LIKELIHOOD)).clamp(min=0)
+        return passage.times(logits.softmax(-1) / evidence.clamp(min=LEAST_LIKELIHOOD)).clamp(min=0)
 
     def _denoised(self, output: str, seen: Tensor, made: str) -> Tensor:
         """log φ is extrapolated to s as in the first-order step."""
@@ -96,5 +96,5 @@ class Steps(Call):
         if made != "then":
             passage = self._passage("then", made)
             passage.expect(seen)
-            phi = phi * (phi / passage.times(phi).clamp(min=_TINY))
+            phi = phi * (phi / passage.times(phi).clamp(min=TINY))
         return phi.where(self.law.is_data | (self.given["then"] > 0)[:, None, None], 0)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dmmc.errors import Error
+from dmmc.runtime import faults
 from dmmc.runtime.likelihood.evaluation import Evaluation, checked_count
 
 # The prior and the decoder vary far less than the integral, so they get this many times fewer draws.
@@ -66,6 +67,7 @@ def nll(evaluation: Evaluation, draws: Any) -> Bound:
 
 def require_numbers(values: Tensor) -> None:
     """An infinite bound is an answer: the network rules the sample out."""
+    faults.wait_for_checks()
     if (failed := values.isnan()).any():
         raise Error(
             f"The result for sample {int(failed.nonzero()[0, 0])} is NaN. Check that the network's output is finite "

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from dmmc.errors import Error
+from dmmc.runtime.dense.call import LEAST_LIKELIHOOD
 from dmmc.runtime.dense.launcher import DenseCalls
 from dmmc.runtime.inputs import Time
 from dmmc.runtime.likelihood.part import Call, Part, log_density
@@ -25,8 +26,6 @@ from dmmc.runtime.objectives import Estimate
 
 _MOST_REDRAWS = 1000
 _CHUNK_ENTRIES = 2**21
-# A start that leads to a state less often than this is taken not to lead there.
-_LEAST_LIKELIHOOD = 1e-250
 
 
 class DiscretePart(Part):
@@ -129,7 +128,7 @@ class FinitePart(DiscretePart):
         def surprise(logits: Tensor, start: Tensor, x: Tensor) -> Tensor:
             allowed = self._is_data
             if not isinstance(passage, TargetPassage):
-                allowed = allowed & (passage.rows(x, transposed=True) > _LEAST_LIKELIHOOD)
+                allowed = allowed & (passage.rows(x, transposed=True) > LEAST_LIKELIHOOD)
             logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).where(allowed, -math.inf)
             return -logits.log_softmax(-1).take_along_dim(start[..., None], -1)[..., 0]
 
@@ -142,8 +141,8 @@ class FinitePart(DiscretePart):
 
         def divergence(logits: Tensor, start: Tensor, x: Tensor) -> Tensor:
             likelihood = now.rows(x, transposed=True)
-            belief = logits.double().where(self._is_data & (likelihood > _LEAST_LIKELIHOOD), -math.inf).softmax(-1)
-            guess = then.times(belief / likelihood.clamp(min=_LEAST_LIKELIHOOD)).clamp(min=1e-300)
+            belief = logits.double().where(self._is_data & (likelihood > LEAST_LIKELIHOOD), -math.inf).softmax(-1)
+            guess = then.times(belief / likelihood.clamp(min=LEAST_LIKELIHOOD)).clamp(min=1e-300)
             truth = then.rows(start) / likelihood.take_along_dim(start[..., None], -1)
             return torch.xlogy(truth * between.rows(x, transposed=True), truth / guess).sum(-1)
 
@@ -156,7 +155,7 @@ class FinitePart(DiscretePart):
         if isinstance(self._last, TargetPassage):
             return self._last.mass[x0] == 0
         columns = self._last.rows(torch.arange(self.site.states, device=self.device)[None], transposed=True)[0]
-        return (columns.clone().fill_diagonal_(0) <= _LEAST_LIKELIHOOD).all(1)[x0]  # type: ignore[no-any-return]
+        return (columns.clone().fill_diagonal_(0) <= LEAST_LIKELIHOOD).all(1)[x0]  # type: ignore[no-any-return]
 
     def escape(self, x0: Tensor, xt: Tensor, t: Time) -> Tensor:
         return 1 - self.survival(x0, t) * (xt == x0)

@@ -170,9 +170,9 @@ class GaussianPart(ContinuousPart):
     def _wide_at(self, t: float) -> Instant:
         calls = self.launch.stages
         assert isinstance(calls, WideCalls)
-        law = calls._law(self.device)
+        law = calls.law(self.device)
         now = law.at(t, calls.coupling.last_time)
-        prediction = calls._prediction(law, now)
+        prediction = calls.prediction(law, now)
         return Instant(
             signal=now.signal,
             unsignal=lambda y: now.signal.inverse()(y),

@@ -1,4 +1,7 @@
-"""Dormand and Prince's adaptive Runge–Kutta method, in operations that autograd can follow."""
+"""Dormand and Prince's adaptive Runge–Kutta method, in operations that autograd can follow.
+
+SciPy's cannot be followed, and an export has no library but torch and NumPy.
+"""
 
 from __future__ import annotations
 

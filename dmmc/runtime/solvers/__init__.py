@@ -33,10 +33,6 @@ def available(program: Program) -> list[str]:
     return [name for name in _NAMES if any(solver.serves(name, program) for solver in _SOLVERS)]
 
 
-def is_masking(program: Program) -> bool:
-    return "first_hitting" in available(program)
-
-
 def chosen(name: Any, program: Program) -> type[Solver]:
     for solver in _SOLVERS if isinstance(name, str) else ():
         if solver.serves(name, program):

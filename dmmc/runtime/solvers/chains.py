@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dmmc.ir.program import Pace, Program
+from dmmc.runtime.logits import buffer_of, own_copy
 from dmmc.runtime.network import Network
 from dmmc.runtime.solvers.base import Solver
 from dmmc.runtime.stepping import Stepper
@@ -73,6 +74,8 @@ class FiniteMultistep(_Extrapolating):
     """
 
     _last: _Step | None = None
+    _written: tuple[Tensor, int | None] | None = None
+    _overwrites = False
 
     @classmethod
     def serves(cls, name: str, program: Program) -> bool:
@@ -81,7 +84,8 @@ class FiniteMultistep(_Extrapolating):
 
     def advance(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
         t, s = self.grid[step : step + 2]
-        out, last, start = self.stepper.output(network, x, t), self._last, x
+        out = self._lasting(self.stepper.output(network, x, t))
+        last, start = self._last, x
         if last is None:
             xs = self.stepper.jumped("step", out, x, t, s, seed)["xs"]
         else:
@@ -93,6 +97,17 @@ class FiniteMultistep(_Extrapolating):
             xs = self.stepper.jumped("multistep", out, start, t, s, seed, given)["xs"]
         self._last = _Step(out, x, start, xs) if self.lead(step + 1) else None
         return xs
+
+    def _lasting(self, out: Any) -> Any:
+        """Logits are large, so they are copied only once the network is seen to write over its last output."""
+        buffer = buffer_of(out)
+        # A replayed CUDA graph and inference mode both write without counting.
+        version = buffer._version if buffer.is_cpu and not buffer.is_inference() else None
+        if self._written and not self._overwrites and self._written[0].data_ptr() == buffer.data_ptr():
+            self._overwrites = version is None or version != self._written[1]
+            self._last = None if self._overwrites else self._last
+        self._written = buffer, version
+        return own_copy(out) if self._overwrites else out
 
     def _doubtful(self, x: Tensor, last: _Step, seed: Tensor) -> Tensor:
         """Every second site that has jumped, from a random first, in the samples where several have.

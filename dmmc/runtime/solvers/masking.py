@@ -59,7 +59,7 @@ class FirstHitting(_Revealing):
 
     @classmethod
     def serves(cls, name: str, program: Program) -> bool:
-        return name == "first_hitting" and _is_masking(program)
+        return name == "first_hitting" and is_masking(program)
 
     def count(self, x: Tensor) -> int:
         self._count = int(self._masked(x).sum(1).max()) if x.numel() else 0
@@ -99,7 +99,7 @@ class Confidence(_Revealing):
 
     @classmethod
     def serves(cls, name: str, program: Program) -> bool:
-        return name == "confidence" and _is_masking(program)
+        return name == "confidence" and is_masking(program)
 
     def advance(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
         t, s = self.grid[step : step + 2]
@@ -113,6 +113,6 @@ class Confidence(_Revealing):
         return self._revealed(out, x, masked & (ranks < (masked.sum(1) - remaining)[:, None]), seed, tilt)
 
 
-def _is_masking(program: Program) -> bool:
+def is_masking(program: Program) -> bool:
     """The compiler derives this kernel where all jumps lead to one reserved state, and the network predicts data."""
     return "confidence" in program.kernels
