@@ -120,7 +120,7 @@ class Program:
     by_site: dict[str, Any] = field(default_factory=dict)
     by_coordinate: tuple[str, ...] = ()  # the kernels whose row is one coordinate of a site
     solver: str = "euler"  # the best stochastic one
-    dial: Dial | None = None  # where the process only drifts and diffuses
+    dial: Dial | None = None  # on a continuous space
 
     def reads(self, kernel: str, name: str) -> bool:
         """Whether a kernel needs this input. One that a declaration makes irrelevant has been folded away."""

@@ -95,9 +95,9 @@ class Stepper:
         there, here = neighbours(network, x, t, self.mask)
         return there - here
 
-    def _jump(self, network: Network, x: Tensor, t: Time, s: Time, seed: Tensor) -> Tensor:
-        """Every site rates proposals of its own with the others held still, and all jump at once."""
-        program, batch, real = self.launcher.program, len(x), inputs.working_type(x)
+    def candidates(self, x: Tensor, t: Time, s: Time, seed: Tensor, span: float | None = None) -> dict[str, Tensor]:
+        """Each site's proposed "targets", and their "incoming" weights."""
+        program, real = self.launcher.program, inputs.working_type(x)
         count, width = program.proposals, program.site.d or 1
         rows = (*self.sites, count // 2)
         given = {
@@ -105,12 +105,18 @@ class Stepper:
             "mask": None if self.mask is None else self.mask[..., None].expand(rows),
             "t": t,
             "s": s,
+            "span": span,
             "seed": seed ^ 1,  # a key of its own for each kernel of the step
         }
         if needs_bulk(program):
             given |= self.reference.bulk(float(t.mean()) if isinstance(t, Tensor) else t)
         layouts = {"targets": ((*rows, 2, width), real), "incoming": ((*rows, 2), real)}
-        drawn = self.launcher("candidates", rows, x.device, given, layouts)
+        return self.launcher("candidates", rows, x.device, given, layouts)
+
+    def _jump(self, network: Network, x: Tensor, t: Time, s: Time, seed: Tensor) -> Tensor:
+        """Every site rates proposals of its own with the others held still, and all jump at once."""
+        program, batch, drawn = self.launcher.program, len(x), self.candidates(x, t, s, seed)
+        count, width = program.proposals, program.site.d or 1
         places = self._every_site(batch, count, x.device)
         there = network.at_targets(x, t, places, drawn["targets"].view(batch, -1, width))
         given = {"out": there, "here": network.potential(x, t), "xt": x, "mask": self.mask, "t": t, "s": s}

@@ -9,10 +9,11 @@ from dmmc.ir.program import Program
 from dmmc.runtime.solvers.base import Euler, Solver
 from dmmc.runtime.solvers.chains import CountsMultistep, FiniteMultistep, Leap
 from dmmc.runtime.solvers.diffusions import Exponential, Flow, Splitting
+from dmmc.runtime.solvers.jumps import JumpSplitting
 from dmmc.runtime.solvers.masking import Confidence, FirstHitting
 
 _OF_CHAINS = (Leap, CountsMultistep, FiniteMultistep, FirstHitting, Confidence)
-_SOLVERS: tuple[type[Solver], ...] = (Euler, *_OF_CHAINS, Exponential, Splitting, Flow)
+_SOLVERS: tuple[type[Solver], ...] = (Euler, *_OF_CHAINS, Exponential, Splitting, JumpSplitting, Flow)
 _NO_FLOW = "a probability flow carries the law of a diffusion alone, and this process jumps"
 # Each name, and why a process may lack it.
 _NAMES = {

@@ -63,6 +63,17 @@ class Adams:
         far = delayed(self._strides, 2) / delayed(self._strides)
         return _interpolating(delayed(self._points(measure)) - 1, np.ones_like(far), far, self._orders)
 
+    def halves(self) -> tuple[list[float], list[float], list[float]]:
+        """A call's weights in the explicit flow after it and the implicit one before it, and each step's damping.
+
+        For data at a point, a step that is κ times as long as what is left shrinks a displacement by 1/(1 + κ), and a
+        correction overshoots unless it shrinks too. Short steps are stable, so there the damping fades as κ².
+        """
+        left = np.append(np.cumsum(self.lengths[:0:-1])[::-1], 0)
+        ratios = self.lengths / np.maximum(left, 1e-100)
+        explicit, implicit = -self.lengths / self.rates, -delayed(self.lengths) / self.rates
+        return explicit.tolist(), implicit.tolist(), (1 / (1 + ratios * np.minimum(ratios, 1))).tolist()
+
 
 def _interpolating(points: np.ndarray, near: np.ndarray, far: np.ndarray, orders: np.ndarray) -> np.ndarray:
     """The mean at `points` of the polynomial through calls at 0, −near and −near − far, in Newton's form."""

@@ -106,8 +106,7 @@ class Splitting(_Multistep):
 
     def __init__(self, name: str, stepper: Stepper, grid: list[float], pace: Pace) -> None:
         super().__init__(name, stepper, grid, pace)
-        self._explicit = (-self.adams.lengths / self.adams.rates).tolist()
-        self._implicit = (-delayed(self.adams.lengths) / self.adams.rates).tolist()
+        self._explicit, self._implicit, self._damping = self.adams.halves()
 
     def advance(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
         t, s = self.grid[step], self.grid[step + 1]
@@ -115,7 +114,9 @@ class Splitting(_Multistep):
             return self.stepper.with_network(network, x, t, s, seed)
         newest, last = self._explicit[step], 0.0
         if self._past:
-            newest, last = newest + self._implicit[step], -self._explicit[step - 1]
+            # The slope is that before the correction, so this step's explicit flow does not shrink it.
+            share = self._damping[step - 1] * self._damping[step]
+            newest, last = newest + share * self._implicit[step], -share * self._explicit[step - 1]
         given = {"out": self.stepper.output(network, x, t), "weight_0": newest, "weight_1": last}
         x = self.stepper.forward(self.launch(x, step, given, depth=1), self.starts[step], s, seed)
         return self.launch(x, step, {"weight_1": self._explicit[step]}, depth=1)
