@@ -87,7 +87,7 @@ def corrupt(
             lib.quote(faults_ptr + 3, t_ptr + culprit // sites, 1)
             lib.quote(faults_ptr + 4, x0_ptr + culprit * 2, 2)
     sound = (fault_rank == 0)
-    lib.store_pairs(xt_ptr, start, rows, ROWS, tl.where(sound, v5, float("nan")), tl.where(sound, v8, float("nan")))
+    lib.store_pairs(xt_ptr, start, rows, ROWS, tl.where(sound, v5, 0.5), tl.where(sound, v8, 0.5))
 
 
 @triton.jit
@@ -210,7 +210,7 @@ def loss(
             lib.quote(faults_ptr + 6, xt_ptr + culprit * 2, 2)
     sound = (fault_rank == 0)
     lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, v17, float("nan")), 0.0)), True)
-    lib.store_pairs(gradient_ptr, start, rows, ROWS, tl.where(sound, v20, float("nan")), tl.where(sound, v22, float("nan")))
+    lib.store_pairs(gradient_ptr, start, rows, ROWS, tl.where(sound, v20, 0.0), tl.where(sound, v22, 0.0))
 
 
 @triton.jit

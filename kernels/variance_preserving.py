@@ -69,7 +69,7 @@ def corrupt(
             lib.quote(faults_ptr + 3, t_ptr + culprit // sites, 1)
             lib.quote(faults_ptr + 4, x0_ptr + culprit, 1)
     sound = (fault_rank == 0)
-    lib.store(xt_ptr + row, tl.where(sound, v3, float("nan")), inside)
+    lib.store(xt_ptr + row, tl.where(sound, v3, 0.5), inside)
 
 
 @triton.jit
@@ -167,7 +167,7 @@ def loss(
             lib.quote(faults_ptr + 5, xt_ptr + culprit, 1)
     sound = (fault_rank == 0)
     lib.store(total_ptr + tl.program_id(0), tl.sum(tl.where(inside, tl.where(sound, v9, float("nan")), 0.0)), True)
-    lib.store(gradient_ptr + row, tl.where(sound, v11, float("nan")), inside)
+    lib.store(gradient_ptr + row, tl.where(sound, v11, 0.0), inside)
 
 
 @triton.jit

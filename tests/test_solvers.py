@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+import sympy as sp
 import torch
 from oracles.checks import ks_limit, seeded
 from oracles.diffusion import Mixture
@@ -161,6 +162,47 @@ def test_a_horizon_far_past_the_last_signal(solver):
     model = dmmc.compile(dmmc.processes.variance_preserving(0.1, 100), backend="torch")
     samples = model.sample(net, 10_000, steps=24, solver=solver)
     assert stats.kstest(samples, "norm", (1, 0.3)).statistic < ks_limit(10_000)
+
+
+@pytest.mark.parametrize("solver", ["euler", "multistep", "ode"])
+def test_noise_that_sets_in_late(solver):
+    def net(x, t):
+        signal = (-10 * (t.double() - 0.3)).exp()
+        return ((x - signal) * (1 - signal**2).sqrt() / (1 - 0.99 * signal**2)).float()
+
+    space, beta = dmmc.Real(), sp.Piecewise((0, dmmc.t < 0.3), (20, True))
+    model = dmmc.compile(dmmc.Generator(space, -beta * space.x / 2, beta), backend="torch")
+    samples = model.sample(net, 4000, steps=128 if solver == "euler" else 32, solver=solver)
+    assert stats.kstest(samples, "norm", (1, 0.1)).statistic < ks_limit(4000)
+
+
+@pytest.mark.parametrize("steps", [8, 16])
+def test_few_steps_do_not_throw_narrow_data_off(steps):
+    data = Mixture(DIFFUSIONS["damped_langevin"], centres=(0.3,), deviations=(0.01,), weights=(1.0,))
+    samples = compiled("damped_langevin").sample(data.network("noise"), (2000, 2), steps=steps)
+    assert (samples - 0.3).square().mean().sqrt() < 0.015
+
+
+def test_calibration_tells_the_grid_of_large_data():
+    data = Mixture(DIFFUSIONS["vp"], centres=(0.0,), deviations=(100.0,), weights=(1.0,))
+    samples = DIFFUSIONS["vp"].compile().calibrate(data.draw(20_000)).sample(data.network("noise"), 4000, steps=24)
+    assert data.distances(samples).max() < ks_limit(4000)
+
+
+@pytest.mark.parametrize(("predict", "solver"), [("noise", None), ("data", "ode"), ("score", None), ("flow", "ode")])
+def test_a_wide_site_is_solved_and_guided_as_its_coordinates_are(predict, solver):
+    process, space, beta = DIFFUSIONS["vp"], dmmc.Real(20), 0.1 + 19.9 * dmmc.t
+    model = dmmc.compile(dmmc.Generator(space, -beta * space.x / 2, beta), predict, backend="torch")
+    net = Mixture(process, 1, (0.0,), (0.5,), (1.0,)).network(predict)
+
+    def potential(x, t):
+        """E[exp(2 x₀) | x_t], which moves the mean by 0.5."""
+        signal, _, factor = map(float, process.moments(t[:1]))
+        return (0.5 * signal * x / (0.25 * signal**2 + factor**2)).sum(1)
+
+    options = {"steps": 24, "solver": solver, "potential": potential}
+    samples = model.sample(lambda x, t: net(x.flatten(), t[:1]).view(x.shape), (400, 20), **options)
+    assert stats.kstest(samples.flatten(), "norm", (0.5, 0.5)).statistic < ks_limit(8000)
 
 
 def test_a_large_sample_gets_steps_where_its_shared_part_is_decided():

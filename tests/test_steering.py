@@ -44,6 +44,7 @@ def log_density(data):
         ("gbm", "score", None),
         ("gbm_correlated", "data", None),
         ("jordan_block", "flow", None),
+        ("damped_langevin", "data", "ode"),
     ],
 )
 def test_a_potential_gives_the_doob_transform(name, predict, solver):
@@ -184,6 +185,12 @@ def test_the_trajectory_has_the_marginals_and_ends_in_the_samples():
     time, x = path[12]
     assert stats.ks_2samp(x, model.corrupt(data.draw(20 * COUNT), time)).statistic < ks_limit(COUNT)
     assert torch.is_grad_enabled()
+
+
+def test_a_trajectory_may_have_a_time_per_sample():
+    path = list(masking(6, 5).compile().trajectory(constant, (2, 3), solver="first_hitting"))
+    assert [int((x == 5).sum()) for _, x in path] == [6, 4, 2, 0]
+    assert (path[1][0] > path[2][0]).all()
 
 
 def test_a_product_is_steered_by_part():

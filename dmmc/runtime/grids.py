@@ -20,18 +20,18 @@ USUAL_SITES = 1024
 _ROUNDING = 1 + 2.0**-23
 
 
-def widened(pace: Pace, parts: Sequence[tuple[Pace, int]]) -> Pace:
-    """`pace`, for processes with these paces and so many sites in a sample.
+def widened(pace: Pace, parts: Sequence[tuple[Pace, float]]) -> Pace:
+    """`pace`, for processes with these paces, whose samples can be so many times as loud as one site of unit size.
 
     What N sites share, such as a picture's colour, is √N times as loud as one of them. It is decided while the noise is
     that much stronger, so large samples need steps there.
     """
     progress = np.array(pace.progress)
     span = (progress[-1] - progress[0]) / len(parts)
-    for own, sites in parts:
-        if own.ratios and sites > 1:
+    for own, loudness in parts:
+        if own.ratios and loudness > 1:
             ratios = np.interp(pace.times, own.times, own.ratios)
-            extra = np.log1p(ratios) - np.log1p(sites**0.5 * ratios)
+            extra = np.log1p(ratios) - np.log1p(loudness * ratios)
             progress = progress + np.maximum.accumulate(extra) * span / (own.progress[-1] - own.progress[0])
     return replace(pace, progress=tuple(progress.tolist()))
 

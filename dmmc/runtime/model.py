@@ -32,6 +32,7 @@ from dmmc.runtime.objectives import Estimate, scored
 from dmmc.runtime.reference import Reference
 from dmmc.runtime.sampling import Part, Request, Walk
 from dmmc.runtime.seeds import Generators
+from dmmc.runtime.sketch import Mixture
 from dmmc.runtime.solvers import available
 from dmmc.runtime.source import source
 from dmmc.runtime.steering import Steering
@@ -194,7 +195,7 @@ class Model(torch.nn.Module):
         named = {field.name: options.pop(field.name) for field in fields(Request) if field.name in options}
         walk = self._walk(Request(net, shape, Steering.of(options), **named))
         for t in walk:
-            if t == 0:
+            if isinstance(t, float) and t == 0:
                 faults.wait_for_checks()
             yield t, self._data_of(walk)
 
@@ -216,12 +217,15 @@ class Model(torch.nn.Module):
 
     def pace(self, shape: Any = None) -> Pace:
         """How steps are spread over time, for samples of this shape."""
-        return widened(self.program.pace, [(self.program.pace, self.sites_in(shape))])
+        return widened(self.program.pace, [(self.program.pace, self.loudness(shape))])
 
-    def sites_in(self, shape: Any) -> int:
-        if shape is None:
-            return USUAL_SITES
-        return math.prod(inputs.site_shape(checked_shape(shape), self.data_site, "shape")[1:])
+    def loudness(self, shape: Any) -> float:
+        """The largest size that a sample of this shape can have in one direction, in the law's own coordinate."""
+        sites = USUAL_SITES
+        if shape is not None:
+            sites = math.prod(inputs.site_shape(checked_shape(shape), self.data_site, "shape")[1:])
+        sketch = self._reference.calibration.sketch() if self.program.pace.ratios else None
+        return math.sqrt(sites) * max(1.0, sketch.deviation() if isinstance(sketch, Mixture) else 0.0)
 
     def memory(self) -> float:
         """How far a site's law at the horizon is from the uncalibrated reference, in total variation."""

@@ -170,8 +170,8 @@ class ProductModel(Model):
 
     def pace(self, shape: Any = None) -> Pace:
         shapes = self._split(shape, "shape", optional=shape is None)
-        sites = self._each(lambda name, part: part.sites_in(shapes[name]))
-        return widened(self.program.pace, [(part.program.pace, sites[name]) for name, part in self.parts.items()])
+        sizes = self._each(lambda name, part: part.loudness(shapes[name]))
+        return widened(self.program.pace, [(part.program.pace, sizes[name]) for name, part in self.parts.items()])
 
     def memory(self) -> float:
         return max(part.memory() for part in self.parts.values())

@@ -58,6 +58,14 @@ class Mixture:
     def numbers(self) -> Tensor:
         return torch.cat([self.weights[:, None], self.means, self.covariances.flatten(1)], dim=1).flatten()
 
+    def variances(self) -> Tensor:
+        """Of each coordinate."""
+        gaps = self.means - self.weights @ self.means
+        return self.weights @ (self.covariances.diagonal(dim1=1, dim2=2) + gaps**2)
+
+    def deviation(self) -> float:
+        return float(self.variances().max().sqrt())
+
     def pooled(self) -> Mixture:
         """The law of a site at a random position."""
         count, d = self.positions, self.means.shape[1] // self.positions
@@ -71,12 +79,10 @@ class Mixture:
 
     def draw_given(self, known: Tensor, mask: Tensor, generator: torch.Generator) -> Tensor:
         """A draw for each row of `known` [count, size], given its values where `mask` [count, positions] is false."""
-        centre = self.weights @ self.means
-        variance = self.weights @ (self.covariances.diagonal(dim1=1, dim2=2) + (self.means - centre) ** 2)
-        blurred = self.covariances + torch.diag(_BLUR * variance + 1e-30)
+        blurred = self.covariances + torch.diag(_BLUR * self.variances() + 1e-30)
         draws = torch.empty_like(known)
         patterns, groups = (
-            (~mask).repeat_interleave(len(centre) // self.positions, 1).unique(dim=0, return_inverse=True)
+            (~mask).repeat_interleave(known.shape[1] // self.positions, 1).unique(dim=0, return_inverse=True)
         )
         for group, seen in enumerate(patterns):
             rows = groups == group

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +21,8 @@ from dmmc.schemes.turning import Turning, turned
 MAX_COUPLED = 8
 # Where one direction keeps this much more signal than another, a prediction of z₀ has no digits left for both.
 _MOST_UNEVEN = 1e3
+# A network's times are float32, which tells few of them apart within this share of a late onset.
+_CLOSEST = 4e-6
 
 
 def checked_prediction(predict: str | None, independent: bool, t_min: float | None) -> str:
@@ -60,15 +63,18 @@ def gaussian_program(law: GaussianLaw, site: Site, predict: str | None, t_min: f
 
     singular = scheme.flow.numbers.singular
     times = mesh(law.flow.end_time, singular)
+    onset = _onset(lambda times: np.einsum("tcii->t", at("covariance", times)), times)
+    if onset:
+        times = np.union1d(times, onset + np.geomspace(_CLOSEST * onset, 0.5 * (times[-1] - onset), 200))
     variances = np.einsum("tcii->tci", at("covariance", times))[..., law.data_axes]
     deviation = np.sqrt(np.maximum(variances, 0)).reshape(len(times), -1)
     reached = spread("covariance", times)
     if not reached[-1]:
         raise timing.NO_DENSITY()
-    reached &= timing.is_loud(deviation)
+    reached &= timing.is_loud(deviation) & (times > onset * (1 + _CLOSEST / 2))
     first = first_time(times, reached, t_min)
-    # Where the noise sets in late, the default must not be rounded to before that.
-    rounded_away = t_min is None and not spread("covariance", np.array([first]))[0]
+    # Where the noise sets in late, the default must not be rounded.
+    rounded_away = t_min is None and (onset or not spread("covariance", np.array([first]))[0])
     t_min = float(times[reached.argmax()]) if rounded_away else first
     times = np.append(t_min, times[times > t_min])
     if not spread("covariance", times).all():
@@ -87,5 +93,16 @@ def gaussian_program(law: GaussianLaw, site: Site, predict: str | None, t_min: f
     kernels += scheme.solver_kernels(
         is_even and not law.flow.is_coupled, Turning(scheme.flow.numbers, times) if tabulated else None
     )
-    program = timing.program(site, predict, kernels, times, ratios, law.flow.end_time, singular, angle)
+    program = timing.program(site, predict, kernels, times, ratios, law.flow.end_time, singular, angle, tabulated)
     return replace(program, by_site=scheme.flow.by_site)
+
+
+def _onset(variance: Callable[[np.ndarray], np.ndarray], times: np.ndarray) -> float:
+    """The time until which there is no noise at all."""
+    least = 1e-18 * min(variance(times).max(), 1.0)
+    if times[np.argmax(variance(times) > least)] < 1e-3 * times[-1]:
+        return 0.0
+    for _ in range(5):
+        loud = max(1, int(np.argmax(variance(times) > least)))
+        times = np.linspace(times[loud - 1], times[loud], 64)
+    return float(times[0])

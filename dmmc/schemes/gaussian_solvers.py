@@ -108,7 +108,12 @@ class GaussianSolvers(GaussianScheme):
         # With y fixed, ε changes by −Lᵀ tilt, and Φz₀ by −L times that.
         of_data, of_noise = self.prediction.target
         back = self.flow.between(self.clock.t, lift(0.0))[1]
-        back = back.map(lambda entry: fn.where(abs(entry) < 1 / _LEAST_SIGNAL, entry, 0.0))
+        if back.is_diagonal():
+            back = back.map(lambda entry: fn.where(abs(entry) < 1 / _LEAST_SIGNAL, entry, 0.0))
+        else:  # its large entries cancel against each other, so they stay or go together
+            kept = fn.every(abs(entry) < _LEAST_SIGNAL**-4 for entry in back.entries())
+            kept &= (self.clock.t < self.clock.last) if self.flow.numbers.singular else True
+            back = back.map(lambda entry: fn.where(kept, entry, 0.0))
         of_signal = self.now.slope if self.predict == "flow" else of_data @ back
         response = ((of_signal @ self.factor - of_noise) @ self.factor.T).named("response")
         outputs = (row_output("tilted", plus(self.sites.load("out"), response(tilt))),)

@@ -51,10 +51,12 @@ def program(
     end: float,
     singular: bool,
     turned: np.ndarray,
+    is_tabulated: bool = False,
 ) -> Program:
     """`times` start at t_min. `ratios` has a column per principal direction, the clearest first.
 
-    `turned` is the angle through which the flow has turned the axes by each time.
+    `turned` is the angle through which the flow has turned the axes by each time, which its kernel takes exactly if it
+    `is_tabulated`.
     """
     t_min = float(times[0])
     ratios = np.maximum(ratios, 1e-12 * ratios[:, :1] + 1e-300)
@@ -71,7 +73,7 @@ def program(
         last = last_above(FAINTEST_SIGNAL)
         times, ratios, turned = times[: last + 1].copy(), ratios[: last + 1], turned[: last + 1]
         informed = math.inf if tells_of_data else informed
-    clock = _dial(times, ratios, informed)
+    clock = _dial(times, ratios, turned * (not is_tabulated), informed)
     if singular and predict in ("data", "velocity"):
         times[-1] = end
     # The total variation between the laws from z₀ = 0 and from the worst z₀ within 1 of it.
@@ -81,11 +83,12 @@ def program(
     )
 
 
-def _dial(times: np.ndarray, ratios: np.ndarray, informed: float) -> Dial:
-    """The angle between typical data and its noised state."""
+def _dial(times: np.ndarray, ratios: np.ndarray, turned: np.ndarray, informed: float) -> Dial:
+    """The angle between typical data and its noised state, and what the flow's kernel leaves of the turning."""
     squares = (TYPICAL_SCALE * ratios) ** 2
     signal, noise = (squares / (1 + squares)).mean(axis=1), (1 / (1 + squares)).mean(axis=1)
-    return dial(times, -np.arctan2(np.sqrt(signal), np.sqrt(noise)), informed, signal / noise)
+    first = float(np.arctan2(np.sqrt(noise[0]), np.sqrt(signal[0])))
+    return dial(times, _TURNING * turned - np.arctan2(np.sqrt(signal), np.sqrt(noise)), first, informed, signal / noise)
 
 
 def _pace(times: np.ndarray, ratios: np.ndarray, turned: np.ndarray) -> Pace:

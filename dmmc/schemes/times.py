@@ -38,14 +38,20 @@ def first_time(times: np.ndarray, reached: np.ndarray, t_min: float | None) -> f
     return t_min
 
 
-def dial(times: np.ndarray, readings: np.ndarray, informed: float = np.inf, information: Any = ()) -> Dial:
-    """The clock with these `readings`. Before the first time it runs as √t, which a noise's deviation does."""
+def dial(
+    times: np.ndarray, readings: np.ndarray, first: float = np.inf, informed: float = np.inf, information: Any = ()
+) -> Dial:
+    """The clock with these `readings`. Before the first time it runs as a root, which a noise's deviation does.
+
+    It gains no more than `first` there, since the noise may set in late.
+    """
     rates = np.maximum(np.gradient(readings, times, edge_order=2 if len(times) > 2 else 1), 1e-12 / times[-1])
     shares = np.append(0, np.geomspace(1e-12, 1, 400)[:-1])
     early = np.maximum(shares, shares[1])
     if len(information):
         information = np.minimum.accumulate(np.append(information[0] / early, information))
-    times, rates = np.append(times[0] * shares, times), np.append(rates[0] / np.sqrt(early), rates)
+    span = min(times[0], first / (2 * rates[0]))
+    times, rates = np.append(times[0] - span + span * shares, times), np.append(rates[0] / np.sqrt(early), rates)
     return Dial(tuple(times.tolist()), tuple(rates.tolist()), informed, tuple(map(float, information)))
 
 

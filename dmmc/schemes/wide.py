@@ -50,8 +50,10 @@ def wide_program(law: WideGaussianLaw, site: Site, predict: str | None, t_min: f
     forcing = np.array(list(law.forcing.values())).reshape(-1, len(law.noise))
     coupling = Coupling(law.noise, forcing, series.series() if series else None, predict, clock.last_time, singular)
     program = timing.program(site, predict, kernels, times, ratios, law.end_time, singular, 0 * times)
-    # A dense drift may turn the state faster than a few steps of the flow can follow, and the bridge is exact in that.
-    return replace(program, coupling=coupling, solver="euler" if series and not series.is_diagonal else program.solver)
+    if series and not series.is_diagonal:
+        # A dense drift turns the state. The bridge is exact in that, but the flow would need d² numbers per time.
+        program = replace(program, solver="euler", dial=None)
+    return replace(program, coupling=coupling)
 
 
 def density_free(program: Program) -> Kernel:

@@ -50,7 +50,8 @@ def fit_times(
 
     if isinstance(solver, str) and solver.startswith("ode"):
         target = _numbers(sampled(fine, "ode"))
-        return _nearest(model, shape, steps, lambda times: _numbers(sampled(times, solver)) - target)
+        first = model.times(1, shape)[0] if options.get("start_time") is None else float(options["start_time"])
+        return _nearest(model, shape, steps, first, lambda times: _numbers(sampled(times, solver)) - target)
     if unused := options.keys() - {"net_kwargs", "device", "dtype", "progress"}:
         raise Error(f"{min(unused)} can be fitted for only with solver='ode'. Fit without it, then sample with it.")
     scoring = {"net_kwargs": options.get("net_kwargs"), "generator": torch.Generator().manual_seed(seed + 1)}
@@ -63,17 +64,20 @@ def _numbers(samples: Any) -> np.ndarray:
     return np.concatenate([part.double().flatten().cpu().numpy() for part in parts])
 
 
-def _nearest(model: Model, shape: Any, steps: int, misses: Callable[[list[float]], np.ndarray]) -> list[float]:
+def _nearest(
+    model: Model, shape: Any, steps: int, start: float, misses: Callable[[list[float]], np.ndarray]
+) -> list[float]:
     pace = model.pace(shape)
+    top = np.interp(start, pace.times, pace.progress)
 
     def times_of(logits: np.ndarray) -> list[float]:
         """The steps' shares of the way. The floor keeps two times apart."""
         shares = 0.999 * special.softmax(np.append(logits, 0)) + 0.001 / steps
-        levels = pace.progress[-1] - (shares.cumsum() - shares) * (pace.progress[-1] - pace.progress[0])
-        return [*np.interp(levels, pace.progress, pace.times).tolist(), 0.0]
+        levels = top - shares.cumsum()[:-1] * (top - pace.progress[0])
+        return [start, *np.interp(levels, pace.progress, pace.times).tolist(), 0.0]
 
     if steps == 1 or not (first := misses(times_of(np.zeros(steps - 1)))).any():
-        return model.times(steps, shape)
+        return times_of(np.zeros(steps - 1))
     scale, fits = np.abs(first).mean(), []
     for bend in _BENDS:
         logits = np.log(-np.diff(np.linspace(1, 0, steps + 1) ** bend))

@@ -14,7 +14,7 @@ from dmmc.runtime.solvers.masking import Confidence, FirstHitting
 
 _OF_CHAINS = (Leap, CountsMultistep, FiniteMultistep, FirstHitting, Confidence)
 _SOLVERS: tuple[type[Solver], ...] = (Euler, *_OF_CHAINS, Exponential, Splitting, JumpSplitting, Flow)
-_NO_FLOW = "a probability flow carries the law of a diffusion alone, and this process jumps"
+_NO_FLOW = "a probability flow misses the law if this process jumps, and is not derived for a wide, dense drift"
 # Each name, and why a process may lack it.
 _NAMES = {
     "euler": "",

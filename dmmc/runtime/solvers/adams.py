@@ -29,7 +29,7 @@ class Adams:
 
     def __init__(self, dial: Dial, pace: Pace, grid: list[float], order: int) -> None:
         times, rates, edges = np.array(dial.times), np.array(dial.rates), np.array(grid)
-        self._times, self._edges = times, np.minimum(edges, times[-1])
+        self._times, self._edges = times, np.clip(edges, times[0], times[-1])
         self._progress = np.interp(times, pace.times, pace.progress)
         self._nodes = np.interp(self._edges, times, self._progress)
         self._strides = np.maximum(-np.diff(self._nodes), 1e-12)
@@ -39,7 +39,7 @@ class Adams:
         levels = self.readings[cell] + (self._edges - times[cell]) * (rates[cell] + speeds) / 2
         self.lengths, self.rates = -np.diff(levels), speeds[:-1]
         self.trusted = (edges[:-1] <= dial.informed) & (edges[1:] < times[-1])
-        self.starts = np.where(self.trusted, self._edges[:-1], edges[:-1])
+        self.starts = np.where(self.trusted, np.minimum(edges, times[-1])[:-1], edges[:-1])
         self._orders = np.minimum(np.cumsum(self.trusted), order)
 
     def _points(self, measure: np.ndarray | None) -> np.ndarray:

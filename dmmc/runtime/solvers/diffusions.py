@@ -7,11 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
-from dmmc.ir.program import MOST_PAST_CALLS, Pace, Program
+from dmmc.ir.program import MOST_PAST_CALLS, TYPICAL_SCALE, Pace, Program
 from dmmc.runtime.network import Network
 from dmmc.runtime.solvers.adams import Adams, delayed, mending
 from dmmc.runtime.solvers.base import Solver
 from dmmc.runtime.stepping import Stepper
+
+# Over a step that shrinks the noise by more than this, an explicit flow would throw narrow data far off.
+_MOST_SHARPENING = 2.0
 
 
 def _named(name: str, weights: np.ndarray) -> list[dict[str, float]]:
@@ -107,10 +110,14 @@ class Splitting(_Multistep):
     def __init__(self, name: str, stepper: Stepper, grid: list[float], pace: Pace) -> None:
         super().__init__(name, stepper, grid, pace)
         self._explicit, self._implicit, self._damping = self.adams.halves()
+        ratios = np.interp(grid, pace.times, pace.ratios) if pace.ratios else np.zeros(len(grid))
+        sharpness = np.hypot(1, TYPICAL_SCALE * ratios)
+        self._is_long = (sharpness[1:] > _MOST_SHARPENING * sharpness[:-1]).tolist()
 
     def advance(self, network: Network, x: Tensor, step: int, seed: Tensor) -> Tensor:
         t, s = self.grid[step], self.grid[step + 1]
-        if self.is_plain(step):
+        if self.is_plain(step) or self._is_long[step]:
+            self._past = []
             return self.stepper.with_network(network, x, t, s, seed)
         newest, last = self._explicit[step], 0.0
         if self._past:
