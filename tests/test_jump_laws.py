@@ -250,3 +250,10 @@ def test_a_schedule_that_starts_late_leaves_the_small_jumps_a_cutoff():
     late = dmmc.compile(Generator(R, jump=sp.Heaviside(t - 0.3) * sp.exp(-abs(z)) * abs(z) ** -2.5))
     # The variance grows at the rate ∫z²k = 2Γ(½).
     assert late.corrupt(torch.zeros(COUNT), 0.5).var().item() == pytest.approx(0.4 * math.sqrt(math.pi), rel=0.04)
+
+
+def test_the_rate_of_a_fixed_jump_may_have_negative_terms():
+    space = dmmc.Torus()
+    jump = (1 + sp.sin(2 * sp.pi * space.x) / 2) * sp.DiracDelta(space.y - space.x - 0.3)
+    xt = dmmc.compile(dmmc.Generator(space, jump=jump), backend="torch").corrupt(torch.full((40_000,), 0.25), 0.5)
+    assert float((xt == 0.25).float().mean()) == pytest.approx(np.exp(-1.5 * 0.5), abs=0.01)

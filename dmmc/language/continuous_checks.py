@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -77,9 +78,13 @@ def _check_jump_density(terms: Terms, space: Continuous, points: Points) -> bool
         rates = evaluate(density, cloud)
         check_rates(rates, ~np.isfinite(rates) & (np.arange(PROBES) < PROBES // 2), jump, cloud)
         noisy |= bool(np.nan_to_num(rates).any())
+    # The terms of one jump may have either sign, so long as their sum is a rate.
+    terms_of = defaultdict(list)
     for term in sp.Add.make_args(sp.expand_mul(jump)) if atoms else ():
-        if term.has(sp.DiracDelta):
-            _check_fixed_jump(term, space, points)
+        terms_of[frozenset(term.atoms(sp.DiracDelta))].append(term)
+    for deltas, own in terms_of.items():
+        if deltas:
+            _check_fixed_jump(sp.Add(*own), space, points)
     _check_levy_measure(density, space, terms.end_time)
     return noisy
 
