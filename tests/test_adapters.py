@@ -67,8 +67,10 @@ def test_each_timestep_is_called_with_the_noise_that_it_was_trained_on(config):
     assert model.loss(net, torch.ones(5, 64, dtype=torch.float64), t=t) < 1e-5
 
     oracle.seen.clear()
-    samples = model.sample(net, (1, 64), steps=4, solver="euler", dtype=torch.float64)
+    times = [*model.times(4, (1, 64))[:-1], model.t_min]
+    samples = model.sample(net, (1, 64), steps=times, solver="euler", dtype=torch.float64)
     assert (oracle.seen[0].item(), oracle.seen[-1].item()) == pytest.approx((last, 0), abs=1e-3)
+    assert min(model.times(4000, (1, 64))[:-1]) >= model.t_min
     torch.testing.assert_close(samples, torch.ones_like(samples), atol=1e-4, rtol=0)
 
 

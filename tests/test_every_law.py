@@ -98,7 +98,8 @@ def test_with_a_generator_each_no_sample_depends_on_its_batch(name):
     together = every_draw(name, 2, lambda: [seeded(0), seeded(1)])
     apart = [every_draw(name, 1, lambda seed=seed: [seeded(seed)]) for seed in (0, 1)]
     for whole, *parts in zip(together, *apart, strict=True):
-        torch.testing.assert_close(whole, torch.cat(parts))
+        # A matrix product rounds differently at another size.
+        torch.testing.assert_close(whole, torch.cat(parts), **({"rtol": 1e-5, "atol": 1e-5} if name == "wide" else {}))
 
 
 @each_law

@@ -27,13 +27,18 @@ def some_predictions(names, thorough):
     return with_predictions(thorough) + [(others[i], own[i % len(own)]) for i, own in enumerate(choices)]
 
 
+def few_steps(model):
+    """A quarter of the default does for a solver of second order."""
+    return {} if model.solvers[0] == "euler" else {"steps": 64}
+
+
 def check_mixture(model, data, count=COUNT, **options):
-    samples = model.sample(data.network(model.predict), (count, *data.shape), **options)
+    samples = model.sample(data.network(model.predict), (count, *data.shape), **few_steps(model) | options)
     assert data.distances(samples).max() < ks_limit(count)
 
 
 def check_joint(model, data, count=COUNT, **options):
-    samples = model.sample(data.network(model.predict), (count, data.sites), **options)
+    samples = model.sample(data.network(model.predict), (count, data.sites), **few_steps(model) | options)
     assert_frequencies(data.index(samples), data.law)
 
 
@@ -51,14 +56,14 @@ def test_a_diffusion_that_remembers_its_start(name, predict):
 @pytest.mark.parametrize("name", ["vp", "gbm"])
 def test_the_default_steps_leave_little_bias(name):
     data = Mixture(DIFFUSIONS[name])
-    check_mixture(DIFFUSIONS[name].compile(backend="numba").calibrate(data.draw(100_000)), data, 100_000)
+    check_mixture(DIFFUSIONS[name].compile(backend="numba").calibrate(data.draw(100_000)), data, 100_000, steps=None)
 
 
 @pytest.mark.parametrize("scale", [0.02, 50])
 def test_data_far_from_unit_scale(scale):
     process = DIFFUSIONS["vp"]
     data = Mixture(process, centres=(-0.4 * scale, 1.6 * scale), deviations=(0.25 * scale, 0.35 * scale))
-    check_mixture(process.compile().calibrate(data.draw(50_000)), data)
+    check_mixture(process.compile().calibrate(data.draw(50_000)), data, steps=None)
 
 
 @pytest.mark.parametrize("name", ["vp", "gbm"])

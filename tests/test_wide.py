@@ -213,7 +213,10 @@ def test_the_default_network_starts_from_the_moments_of_the_data(built, name):
     assert net.last.weight.grad.abs().max() > 0
     found = oracle.natural(model.calibrate(data).sample(net, (1000, D), steps=48, generator=seeded()))
     assert abs(found.mean() - 2) < 0.03
-    assert 0.42 < found.std() < 0.6
+    # With no drift the untrained network takes C⁻¹z₀ to have independent entries, for CCᵀ = D, which widens the law.
+    root = np.linalg.cholesky(S @ S.T) if name == "gbm" else np.eye(D)
+    expected = 0.5 * np.sqrt((root**2 @ (np.linalg.inv(root) ** 2).sum(1)).mean())
+    assert found.std() == pytest.approx(expected, abs=0.08)
 
 
 @pytest.mark.parametrize("is_dense", [False, True])

@@ -74,7 +74,7 @@ class _TabledSchedule:
         self.predict, self._exposures = predict, exposures.float()
         self._beta_min = min(len(signal) * first, last)
         self._growth = last - self._beta_min  # half of β's slope
-        # The model never saw less noise than its first timestep's, so sampling decodes from there.
+        # The model never saw less noise than its first timestep's, so sampling calls it no earlier.
         self.t_min = 2 * first / (self._beta_min + math.sqrt(self._beta_min**2 + 4 * self._growth * first))
 
     def process(self) -> Generator:
