@@ -85,6 +85,13 @@ def test_a_short_run_already_learns(name, arguments, pattern, limit, tmp_path, c
     assert imread(tmp_path / "out.png").std() > 0
 
 
+def test_reflected_digits_stay_between_the_walls(tmp_path, capsys):
+    pytest.importorskip("sklearn")
+    example("digits_interval").main(["--steps", "20", "-o", str(tmp_path / "out.png")])
+    low, high = map(float, re.search(r"lie in \[(\S+), (\S+)\]", capsys.readouterr().out).groups())
+    assert 0 <= low < 1 and 15 < high <= 16
+
+
 def test_stable_noise_keeps_heavy_tails_after_a_short_run(tmp_path, capsys):
     example("heavy_tails").main(["--steps", "150", "--samples", "3000", "-o", str(tmp_path / "out.png")])
     distance, percentile, _ = map(float, re.search(r"α-stable(.*)", capsys.readouterr().out)[1].split())

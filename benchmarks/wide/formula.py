@@ -93,7 +93,8 @@ class Formula:
                 value = value.view(batch, sites if buffer.level == Level.ROW else 1, buffer.width)
             arguments.append(value if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=torch.float64))
         function = self._module.run
-        if self._way.compiled:
+        # A graph that is traced at one site would serve no other number of them.
+        if self._way.compiled and not (self._any_sites and sites == 1):
             # Dynamo would take a float64 tensor with no axes for a Python float.
             arguments = [(v.detach() if v.requires_grad else v) if v.ndim else v.view(1) for v in arguments]
             if (shape := (batch, 0 if self._any_sites else sites)) not in self._by_shape:
