@@ -25,7 +25,7 @@ def assert_tail(samples, radius, share):
 def test_the_exact_potential_returns_the_data(name):
     generator, grid = both(name)
     model = dmmc.compile(generator, "potential", backend="numba").calibrate(grid.draw(50_000))
-    samples = model.sample(grid.potential, (COUNT,))
+    samples = model.sample(grid.potential, (COUNT,), steps=len(model.times()) // 2)
     assert grid.distance(samples) < ks_limit(COUNT)
     assert (samples.abs() > 3.5).float().mean() < 2e-3
 

@@ -21,10 +21,12 @@ _LIMIT = 0.05
 def recovery(model: Model, toy: Toy) -> Finding:
     """`model` predicts data on a finite space, ratios on counts, and a potential elsewhere."""
     generator = torch.Generator().manual_seed(0)
+    # At this tolerance a solver of second order needs few of its default steps.
+    steps = model.program.pace.steps // (1 if model.program.solver == "euler" else 4)
     if model.has_density:
         model.calibrate(toy.draw(50_000, generator))
         size = max(1, min(_COUNT, _MOST_LOGITS // (model.site.states if model.predict == "data" else 1)))
-        options = {"steps": 4 if model.predict == "data" else None, "generator": generator, "dtype": torch.float64}
+        options = {"steps": 4 if model.predict == "data" else steps, "generator": generator, "dtype": torch.float64}
         shape, net = (size, *toy.points.shape[1:]), _exact(model, toy)
         samples = torch.cat([model.sample(net, shape, **options) for _ in range(min(6, _COUNT // size))])  # type: ignore[arg-type]
         nearest = torch.cdist(samples.double().view(len(samples), -1), toy.points.double().view(len(toy.points), -1))
@@ -38,7 +40,8 @@ def recovery(model: Model, toy: Toy) -> Finding:
             _NAME, SKIPPED, f"with no transition density it needs a grid, and so at most {MAX_DIMENSION} coordinates"
         )
     smoothed = Smoothed(model, toy, generator)
-    samples = model.calibrate(smoothed.data).sample(smoothed, (_COUNT, *toy.points.shape[1:]), generator=generator)
+    shape = (_COUNT, *toy.points.shape[1:])
+    samples = model.calibrate(smoothed.data).sample(smoothed, shape, steps=steps, generator=generator)
     columns = zip(*(x.view(len(x), -1).T.numpy() for x in (samples, smoothed.data)), strict=True)
     worst = (0.0, "")
     for axis, (found, wanted) in enumerate(columns):
