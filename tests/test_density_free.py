@@ -241,6 +241,7 @@ def test_a_double_well_trains_and_samples_from_its_declaration_alone():
 @pytest.mark.parametrize("name", ["varying_support", "reset", "double_well", "tempered"])
 def test_back_ends_agree(target, name):
     """The catalogue's tests do the same for jump diffusions and stable jumps."""
+
     def results(backend, device):
         model = dmmc.compile(both(name)[0], "potential", backend=backend)
         x0, weight = torch.rand(40, 2, generator=seeded()).double().to(device), torch.ones((), device=device)

@@ -37,11 +37,9 @@ def _row_9(curves: Curves) -> None:
         curves["variance_preserving", law] = dict(zip(_COLOURS, (peer, ours, fitted), strict=True))
 
 
-def _row_10(curves: Curves, only: list[str] | None) -> None:
+def _row_10(curves: Curves) -> None:
     print("\n| Process | Law | Euler at 96 | dmmc at 48 | Euler at 32 | dmmc at 28 |\n|---|---|" + "--:|" * 4)
     for process, law, model, net, shape, error in itertools.chain(chains.cases(), spaces.cases()):
-        if only and process not in only:
-            continue
         found: dict[str | None, dict[int, float]] = defaultdict(dict)
         firsts = [solver for solver in ("euler", "leap") if solver in model.solvers]
         for solver, calls in [*itertools.product(firsts, _EULER_CALLS), *itertools.product([None], _CALLS)]:
@@ -76,11 +74,11 @@ def _plot(curves: Curves, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.calls", description=__doc__)
     parser.add_argument("-o", "--output", type=Path, default=Path("calls.png"), help="the plot (%(default)s)")
-    parser.add_argument("--processes", nargs="+", help="for row 10; by default all")
     options = parser.parse_args()
+    torch.manual_seed(0)
     curves: Curves = {}
     _row_9(curves)
-    _row_10(curves, options.processes)
+    _row_10(curves)
     _plot(curves, options.output)
     print(f"\nFigures in bold miss their target. Saved {options.output}.")
 

@@ -13,7 +13,7 @@ from torch import Tensor
 import dmmc
 from dmmc import processes
 
-Case = tuple[str, str, dmmc.Model, Callable[[Tensor, Tensor], Tensor], tuple[int, int], Callable[[Tensor], float]]
+Case = tuple[str, str, dmmc.Model, Callable[[Tensor, Tensor], Tensor], tuple[int, ...], Callable[[Tensor], float]]
 
 
 class Exact:

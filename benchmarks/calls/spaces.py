@@ -17,10 +17,11 @@ from scipy import integrate, linalg, stats
 from torch import Tensor
 
 import dmmc
+from benchmarks.calls.chains import Case
 from dmmc import processes
 
 # Sampling noise is about 0.87/√count in the Kolmogorov–Smirnov distance. A jump's proposals make samples dear.
-JUMP_SAMPLES, DIFFUSION_SAMPLES = 400_000, 2_000_000
+JUMP_SAMPLES, DIFFUSION_SAMPLES = 200_000, 400_000
 # Gaussian mixtures within (0, 1): each mode's weight, mean and deviation.
 LAWS = {
     "two modes": ((0.35, 0.25, 0.03), (0.65, 0.7, 0.04)),
@@ -204,12 +205,8 @@ _PROCESSES: dict[str, tuple[Callable[[], dmmc.Generator], tuple[float, float], C
 }
 
 
-def cases(
-    *names: str,
-) -> Iterator[tuple[str, str, dmmc.Model, Callable[..., Tensor], tuple[int], Callable[..., float]]]:
-    """(process, law, model, net, shape, error) for the processes with these `names`, or by default for all."""
-    for name in names or _PROCESSES:
-        declare, ends, marginals = _PROCESSES[name]
+def cases() -> Iterator[Case]:
+    for name, (declare, ends, marginals) in _PROCESSES.items():
         for law, modes in LAWS.items():
             data = Mixture.between(modes, *ends)
             model, exact = dmmc.compile(declare()).calibrate(data.draw(200_000)), marginals(data)
