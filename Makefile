@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 SHOWN := variance_preserving geometric_brownian masking uniform
 
-.PHONY: demo test builds gpu lint benchmarks kernels gallery check-install
+.PHONY: demo test sweep builds gpu lint benchmarks kernels gallery check-install
 
 demo: .venv/core
 	$(BIN)/dmmc demo
 
 test: .venv/dev .venv/examples
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+sweep: .venv/dev .venv/examples
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal --all-cases -m thinned
 
 builds: .venv/dev
 	$(BIN)/python tests/triton_builds.py --all

@@ -1,8 +1,10 @@
 """The environment of a test run, and the back ends and devices that tests are repeated on."""
 
 import atexit
+import collections
 import gc
 import importlib.util
+import itertools
 import os
 import shutil
 import tempfile
@@ -63,6 +65,19 @@ def pytest_collection_finish():
     """sympy and Numba make objects fast, and each full collection would walk all that the imports have made."""
     gc.freeze()
     gc.set_threshold(20_000, 20, 50)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="also run the other half of each thinned test's cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Takes the first and the last of every four cases, so that no back end or prediction is always left out."""
+    counts = collections.defaultdict(itertools.count)
+    thinned = [] if config.getoption("--all-cases") else [item for item in items if item.get_closest_marker("thinned")]
+    left_out = {item for item in thinned if next(counts[item.function]) % 4 in (1, 2)}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):

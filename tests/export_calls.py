@@ -45,6 +45,7 @@ def results(model):
     found["sample"] = model.sample(net, shape, steps=model.times()[:3], generator=seeded())
     if model.has_density:
         found["log_transition"] = model.log_transition(xt, x0, 0.5)
+        found["nll"] = model.nll(net, x0, draws=2, generator=seeded()).clone()
     return found
 
 

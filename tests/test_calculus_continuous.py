@@ -94,6 +94,7 @@ def test_carre_du_champ_and_doob_equal_their_definitions(case):
     close(value(d.doob(h, f, rate=u)), value(d.forward(h * f) / h) - value(u * f))
 
 
+@pytest.mark.thinned
 def test_gap_and_losses_equal_their_definitions(case):
     d, (_, f, phi, p), value = case
 
@@ -145,6 +146,7 @@ def test_jump_operators_match_plain_quadrature():
         (dmmc.Generator(R, jump=JUMPS["atoms"].jump), [-9, -2, 0, 2, 9]),
     ],
 )
+@pytest.mark.thinned
 def test_the_adjoint_is_adjoint(generator, pieces):
     d, space = dmmc.derive(generator), generator.space
     f, g = (space.x**2 * sp.exp(-((space.x - centre) ** 2)) for centre in (0, 0.5))

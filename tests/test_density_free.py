@@ -115,6 +115,7 @@ def fitted(model, grid, time, knots, count):
         ("double_well", "density_free"),
     ],
 )
+@pytest.mark.thinned
 def test_the_minimiser_is_the_marginal(name, objective):
     generator, grid = both(name)
     # A stable kernel shares its proposals among small, far and homeward jumps, so it needs more of them.
@@ -239,6 +240,7 @@ def test_a_double_well_trains_and_samples_from_its_declaration_alone():
 
 
 @pytest.mark.parametrize("name", ["varying_support", "reset", "double_well", "tempered"])
+@pytest.mark.thinned
 def test_back_ends_agree(target, name):
     """The catalogue's tests do the same for jump diffusions and stable jumps."""
 

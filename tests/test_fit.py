@@ -66,6 +66,7 @@ class Plain(nn.Module):
         (geometric_brownian, "score", lambda z: (5 + z).exp()),
     ],
 )
+@pytest.mark.thinned
 def test_learns_two_modes_at_any_offset_and_scale(process, predict, placed):
     data = placed(bimodal(20_000)).numpy()
     model = dmmc.compile(process(), predict, backend="torch")

@@ -32,6 +32,7 @@ def test_log_transition(name):
 
 
 @pytest.mark.parametrize("seed", range(4, 12))
+@pytest.mark.thinned
 def test_log_transition_of_random_generators(seed):
     check_log_transition(random_diffusion(seed))
 

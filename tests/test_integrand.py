@@ -23,6 +23,7 @@ def check(process, predict, model, out, x0, xt, times, rtol, device="cpu"):
 
 
 @pytest.mark.parametrize(("name", "predict"), with_predictions(PROCESSES))
+@pytest.mark.thinned
 def test_value_and_gradient(name, predict):
     process = PROCESSES[name]
     times = process.horizon * FRACTIONS

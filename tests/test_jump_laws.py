@@ -30,6 +30,7 @@ def assert_characteristic(samples, frequencies, expected):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.thinned
 def test_noised_data_solves_the_forward_equation(name):
     generator, grid = both(name)
     model, data = dmmc.compile(generator, backend="numba"), grid.draw(COUNT)

@@ -22,6 +22,7 @@ def assert_tail(samples, radius, share):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.thinned
 def test_the_exact_potential_returns_the_data(name):
     generator, grid = both(name)
     model = dmmc.compile(generator, "potential", backend="numba").calibrate(grid.draw(50_000))

@@ -48,6 +48,7 @@ def test_a_diffusion_that_forgets_its_start_needs_no_data(name, predict):
 
 
 @pytest.mark.parametrize(("name", "predict"), some_predictions(CALIBRATED, ["gbm_correlated"]))
+@pytest.mark.thinned
 def test_a_diffusion_that_remembers_its_start(name, predict):
     data = Mixture(DIFFUSIONS[name])
     check_mixture(DIFFUSIONS[name].compile(predict).calibrate(data.draw(50_000)), data)
@@ -73,6 +74,7 @@ def test_sites_that_depend_on_each_other(name):
 
 
 @pytest.mark.parametrize(("name", "predict"), with_predictions(CHAINS))
+@pytest.mark.thinned
 def test_a_chain_on_one_site(name, predict):
     data = Joint(CHAINS[name])
     check_joint(CHAINS[name].compile(predict).calibrate(data.draw(200_000)), data, steps=12)
@@ -82,6 +84,7 @@ def test_a_chain_on_one_site(name, predict):
     ("name", "predict"),
     some_predictions(["masking_short", "masking_cosine", "absorbing_data", "table"], ["masking", "uniform", "gidd"]),
 )
+@pytest.mark.thinned
 def test_a_chain_on_dependent_sites_needs_no_data(name, predict):
     check_joint(CHAINS[name].compile(predict), Joint(CHAINS[name], sites=2))
 

@@ -24,6 +24,7 @@ def backward_triplet(process, predict, out, xt, t):
 
 
 @pytest.mark.parametrize(("name", "predict"), with_predictions(DIFFUSIONS))
+@pytest.mark.thinned
 def test_a_short_step_follows_the_backward_triplet(name, predict):
     process = DIFFUSIONS[name]
     t, h = 0.37 * process.horizon, 2e-5 * process.horizon

@@ -89,7 +89,7 @@ def launched_variants(model, every_dtype):
 
     def loss(dtype, **options):
         out = torch.zeros(
-            shape + ((len(site.moves) or site.states,) if site.states else ()), dtype=dtype, requires_grad=True
+            xt.shape + ((len(site.moves) or site.states,) if site.states else ()), dtype=dtype, requires_grad=True
         )
 
         def net(x, t):
@@ -98,23 +98,25 @@ def launched_variants(model, every_dtype):
         model.loss(net, x0 if site.states else x0.to(dtype), **options).sum().backward()
         return net, net if model.predict == "potential" else out.detach()
 
-    shape = (2, 3, site.d) if site.d else (2, 3)
-    x0, mask = (
-        torch.ones(shape, dtype=torch.int64 if site.states else torch.float32),
-        torch.ones(2, 3, dtype=torch.bool),
-    )
+    shape = (2, 3, model.data_site.d) if model.data_site.d else (2, 3)
+    x0 = torch.ones(shape, dtype=torch.int64) if site.states else torch.full(shape, 1 / (site.d or 2))
+    xt, mask = model.start(x0)[0], torch.ones(2, 3, dtype=torch.bool)
     with mock.patch.object(on_torch.Launch, "__init__", record):
         net, out = loss(torch.float32)
-        loss(torch.float32, mask=mask, t=0.5, xt=x0, reduction="none")
-        if model.objective == "incoming":
-            model.log_transition(x0, x0, 0.5)
-        model.calibrate(x0).sample(net, shape, steps=1)
-        model.step(out, x0, torch.tensor([0.5, 0.6]), 0.4, mask=mask)
+        loss(torch.float32, mask=mask, t=0.5, xt=xt, reduction="none")
+        if model.has_density:
+            model.log_transition(xt, x0, 0.5)
+        model.calibrate(x0)
+        for solver in model.solvers:
+            model.sample(net, shape, solver=solver, steps=None if solver == "first_hitting" else model.times()[:4])
+        if model.has_density:
+            model.nll(net, x0, draws=1)
+        model.step(out, xt, torch.tensor([0.5, 0.6]), 0.4, mask=mask)
         if not site.states:
-            dmmc.MLP(model, x0 * torch.rand(shape))(x0, torch.tensor([0.5, 0.6]))
+            dmmc.MLP(model, model.sample(net, shape, steps=1))(xt, torch.tensor([0.5, 0.6]))
         if every_dtype:
             for dtype in (torch.bfloat16, torch.float16, torch.float64):
-                model.step(loss(dtype)[1], x0 if site.states else x0.to(dtype), 0.5, 0.4)
+                model.step(loss(dtype)[1], xt if site.states else xt.to(dtype), 0.5, 0.4)
     return [variant for variant in variants if variant.kernel.name != "natural"]
 
 
