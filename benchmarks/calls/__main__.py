@@ -7,7 +7,6 @@ import itertools
 from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
 import torch
 from matplotlib.figure import Figure
 
@@ -62,7 +61,7 @@ def _plot(curves: Curves, path: Path) -> None:
         for solver, errors in by_solver.items():
             (lines[solver],) = panels[process].loglog(errors.keys(), errors.values(), ".-", color=_COLOURS[solver])
     for panel in panels.values():
-        ticks = np.unique(np.concatenate([line.get_xdata() for line in panel.lines]))
+        ticks = panel.lines[0].get_xdata()  # the peer's
         panel.set_xticks(ticks, ticks)
         panel.set_xticks([], minor=True)
     figure.supxlabel("network calls")
