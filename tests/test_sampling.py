@@ -164,7 +164,7 @@ def test_a_given_reference_on_vector_sites():
     reference = MultivariateNormal(signal @ data.means[0, 0], signal @ signal.T + factor @ factor.T)
     declared = process.generator()
     generator = dmmc.Generator(space, declared.drift, declared.diffusion, horizon=2, reference=reference)
-    check_mixture(dmmc.compile(generator, backend="torch"), data)
+    check_mixture(dmmc.compile(generator, backend="torch"), data, steps=None)
 
 
 def test_a_given_reference_on_a_chain():
