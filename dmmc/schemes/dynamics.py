@@ -131,6 +131,14 @@ class Dynamics:
             self.size, self.size, lambda i, j: sp.factor_terms(self.diffusion[i, j] / stretches[i] / stretches[j])
         )
 
+    def noise_at(self, values: Values) -> Matrix:
+        return Matrix(self.size, lambda i, j: values(self.noise[i, j]))
+
+    @functools.cached_property
+    def flow_drift(self) -> list[sp.Expr]:
+        """b − ½∇·D, the part of the probability flow that needs no score."""
+        return [drift - self.divergence(self.diffusion.row(i)) / 2 for i, drift in enumerate(self.drift)]
+
     def in_step_coordinates(self, drift: Sequence[sp.Expr]) -> list[sp.Expr]:
         """By Itô's formula."""
         return [

@@ -67,7 +67,7 @@ def _flux_terms(dynamics: Dynamics, score: Vector) -> tuple[Vector, Vector]:
     """b − ½∇·D and Ds. The probability flux is p times the first, less half of the second."""
     diffusion = dynamics.diffusion
     values = dynamics.at(dynamics.sites.load("xt"), dynamics.clock.t, training_cutoff(dynamics), Dice())
-    drift = values.each(b - dynamics.divergence(diffusion.row(i)) / 2 for i, b in enumerate(dynamics.drift))
+    drift = values.each(dynamics.flow_drift)
     return drift, Matrix(dynamics.size, lambda i, j: values(diffusion[i, j]))(score)
 
 

@@ -78,7 +78,7 @@ def motion_step(dynamics: Dynamics) -> Kernel:
     sites, clock, size, dice = dynamics.sites, dynamics.clock, dynamics.size, Dice()
     x, step = sites.load("xt"), named("step", clock.t - clock.s)
     values = dynamics.at(x, 0.5 * (clock.t + clock.s), sampling_cutoff(dynamics), dice)
-    noise = Matrix(size, lambda i, j: values(dynamics.noise[i, j])).named("diffusion")
+    noise = dynamics.noise_at(values).named("diffusion")
     reversed_drift = [dynamics.divergence(dynamics.diffusion.row(i)) - dynamics.drift[i] for i in range(size)]
     pull = noise(Matrix.diagonal(values.each(dynamics.stretches))(sites.load("out")))
     moves = tuple(step * entry for entry in plus(values.each(dynamics.in_step_coordinates(reversed_drift)), pull))

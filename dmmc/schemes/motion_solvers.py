@@ -12,10 +12,6 @@ from dmmc.schemes.motion import sampling_cutoff, tamed
 from dmmc.schemes.multistep import combined, weights
 
 
-def _noise(dynamics: Dynamics, values: Values) -> Matrix:
-    return Matrix(dynamics.size, lambda i, j: values(dynamics.noise[i, j]))
-
-
 def _scaled(factor: Value, vector: Vector) -> Vector:
     return tuple(factor * entry for entry in vector)
 
@@ -31,11 +27,8 @@ def motion_flow(dynamics: Dynamics) -> Kernel:
     """An Adams step along the probability flow b − ½∇·D − ½Ds, in the coordinates that steps are taken in."""
     sites, clock, x = dynamics.sites, dynamics.clock, dynamics.sites.load("xt")
     values = dynamics.at(x, clock.t, sampling_cutoff(dynamics, clock.t), Dice())
-    noise = _noise(dynamics, values).named("diffusion")
-    own = [
-        (dynamics.drift[i] - dynamics.divergence(dynamics.diffusion.row(i)) / 2) / stretch
-        for i, stretch in enumerate(dynamics.stretches)
-    ]
+    noise = dynamics.noise_at(values).named("diffusion")
+    own = [drift / stretch for drift, stretch in zip(dynamics.flow_drift, dynamics.stretches, strict=True)]
     pull = noise(Matrix.diagonal(values.each(dynamics.stretches))(sites.load("out")))
     slope = tuple(named("slope", entry) for entry in minus(values.each(own), _scaled(0.5, pull)))
     moves = tamed(dynamics, combined(weights("weight"), slope, sites), clock.t - clock.s, noise)
@@ -57,7 +50,7 @@ def motion_forward(dynamics: Dynamics) -> Kernel:
         return dynamics.at(point, 0.5 * (clock.t + clock.s), cutoff, dice)
 
     here = at(x)
-    noise = _noise(dynamics, here).named("diffusion")
+    noise = dynamics.noise_at(here).named("diffusion")
     root, normals = noise.cholesky(), tuple(dice.normal() for _ in x)
     move = tamed(dynamics, _scaled(step, here.each(drift)), step, noise)
     kick = _scaled(fn.sqrt(step), root(normals))
@@ -69,7 +62,7 @@ def motion_forward(dynamics: Dynamics) -> Kernel:
 
         def roots(centre: Vector, offset: Vector) -> list[Matrix]:
             points = (dynamics.stepped(x, side(centre, offset), noise) for side in (plus, minus))
-            return [_noise(dynamics, at(point)).cholesky() for point in points]
+            return [dynamics.noise_at(at(point)).cholesky() for point in points]
 
         def iterated(q: int, r: int) -> Node:
             """Stands in for the double Itô integral of the noises q and r."""

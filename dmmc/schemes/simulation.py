@@ -12,7 +12,7 @@ import sympy as sp
 
 from dmmc.ir import functions as fn
 from dmmc.ir.kernel import Check, Kernel
-from dmmc.ir.matrix import Matrix, Vector, plus
+from dmmc.ir.matrix import Vector, plus
 from dmmc.ir.nodes import Dice, Node, Value, lift, named
 from dmmc.ir.rounds import MAX_ROUNDS, Variables, iterate
 from dmmc.jumps.measure import Component
@@ -120,7 +120,7 @@ def _longest_step(dynamics: Dynamics, x: Vector, start: Node, end: Node, cutoff:
 
 def _moved(dynamics: Dynamics, x: Vector, time: Node, step: Node, cutoff: Node, dice: Dice) -> Vector:
     values, drift = dynamics.at(x, time, cutoff, dice), dynamics.in_step_coordinates(list(dynamics.drift))
-    diffusion = Matrix(dynamics.size, lambda i, j: values(dynamics.noise[i, j]))
+    diffusion = dynamics.noise_at(values)
     root = diffusion.cholesky()
     noise = tuple(named("noise", fn.sqrt(step) * entry) for entry in root(tuple(dice.normal() for _ in x)))
     slopes = values.each(drift)
